@@ -1,0 +1,69 @@
+// An expert's activation function, as the kernels compute it. The reference spells each one out
+// separately.
+#pragma once
+
+#include <cmath>
+
+#include "base/math.h"
+
+namespace anyfp4::core {
+
+enum class ActivationKind { kSwiglu, kSwigluClamped, kGptOss, kGeglu, kSitu, kRelu2 };
+
+// Four of the kinds are one formula, so kernels need no copy of themselves for each:
+//   g = min(gate, limit), u = clamp(up, -limit, limit)
+//   g * sigmoid(alpha * g + cubic * g^3) * (u + up_offset)
+struct Activation {
+  ActivationKind kind = ActivationKind::kSwiglu;
+  float alpha = 1;
+  float cubic = 0;
+  float limit = INFINITY;
+  float up_offset = 0;
+  float beta = 4;  // SiTU's two soft limits
+  float linear_beta = 25;
+
+  // With the constants of the published models.
+  static constexpr Activation of(ActivationKind kind) {
+    switch (kind) {
+      case ActivationKind::kSwigluClamped:
+        return {.kind = kind, .limit = 10};
+      case ActivationKind::kGptOss:
+        return {.kind = kind, .alpha = 1.702F, .limit = 7, .up_offset = 1};
+      case ActivationKind::kGeglu:  // (1 + tanh z) / 2 = sigmoid(2 z), and 2 sqrt(2 / pi) = 1.596
+        return {.kind = kind, .alpha = 1.5957691216F, .cubic = 1.5957691216F * 0.044715F};
+      default:
+        return {.kind = kind};
+    }
+  }
+
+  constexpr bool gated() const { return kind != ActivationKind::kRelu2; }
+
+  // Calls `use` with a function of (gate, up), so that a loop inside it has no branch.
+  // Comparisons, unlike fmin and fmax, let a NaN through.
+  template <typename User>
+  ANYFP4_HOST_DEVICE void visit(User use) const {
+    if (kind == ActivationKind::kRelu2) {
+      use([](float /*gate*/, float up) { return up < 0 ? 0 : up * up; });
+    } else if (kind == ActivationKind::kSitu) {
+      use([this](float gate, float up) {
+        return soft_limit(gate, beta) * sigmoid(gate) * soft_limit(up, linear_beta);
+      });
+    } else {
+      use([this](float gate, float up) {
+        const float g = gate > limit ? limit : gate;
+        const float u = up > limit ? limit : up < -limit ? -limit : up;
+        return g * sigmoid(g * (alpha + cubic * g * g)) * (u + up_offset);
+      });
+    }
+  }
+
+#ifdef __CUDA_ARCH__
+  __device__ static float sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
+  __device__ static float soft_limit(float z, float to) { return to * tanhf(__fdividef(z, to)); }
+#else
+  static float sigmoid(float z) { return 1 / (1 + std::exp(-z)); }
+  static float soft_limit(float z, float to) { return to * std::tanh(z / to); }
+#endif
+};
+
+}  // namespace anyfp4::core

@@ -1,0 +1,229 @@
+#include "format/reference.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <numbers>
+
+#include "format/numbers.h"
+
+namespace anyfp4::core {
+namespace {
+
+// One FP32 operation that truncates, as tensor cores do.
+constexpr double kFp32Step = 0x1p-23;
+
+// Fast exponentials lose about |z| steps, and exp(z) leaves FP32's range at |z| = 88.
+constexpr double kActivationError = 256 * kFp32Step;
+
+// The exact result, and how far from it correct FP32 arithmetic can be.
+struct Bounded {
+  double value = 0;
+  double error = 0;
+};
+using Values = std::vector<Bounded>;
+
+// Half a unit in the last place, at least that of the subnormals.
+double rounding_error(Dtype dtype, double magnitude) {
+  if (dtype == Dtype::kFp32) return std::max(magnitude * 0x1p-24, 0x1p-149);
+  return dtype == Dtype::kBf16 ? std::max(magnitude * 0x1p-8, 0x1p-134)
+                               : std::max(magnitude * 0x1p-11, 0x1p-25);
+}
+
+// A GEMM's input is a value of `dtype`. Rounding it here too means that it differs from a
+// kernel's only where the error so far can reach the next value.
+Bounded as_input(Dtype dtype, Bounded exact, double multiplier) {
+  const auto rounded = [&](double value) -> double {
+    return round_to(dtype, static_cast<float>(value * multiplier));
+  };
+  const double value = rounded(exact.value);
+  return {value, std::max(std::abs(rounded(exact.value + exact.error) - value),
+                          std::abs(rounded(exact.value - exact.error) - value))};
+}
+
+double pre_quant_scale(const Matrix& matrix, int64_t column) {
+  return matrix.pre_quant_scale.empty() ? 1 : matrix.pre_quant_scale[column];
+}
+
+Bounded dot(std::span<const double> weights, const Bounded* x, double bias) {
+  double sum = bias;
+  double magnitude = std::abs(bias);
+  double inherited = 0;
+  double inherited_squares = 0;
+  for (size_t k = 0; k < weights.size(); ++k) {
+    const double product = weights[k] * x[k].value;
+    const double spread = std::abs(weights[k]) * x[k].error;
+    sum += product;
+    magnitude += std::abs(product);
+    inherited += spread;
+    inherited_squares += spread * spread;
+  }
+  // Kernels sum a block of 16 or 32 at a time and then the blocks; the rest is the epilogue.
+  const double steps = static_cast<double>(weights.size()) / 8 + 32;
+  // Errors in the input are independent, so over many terms the worst case is far too generous.
+  // By Hoeffding's inequality, eight times their norm is exceeded with probability 3e-14.
+  return {sum,
+          steps * kFp32Step * magnitude + std::min(inherited, 8 * std::sqrt(inherited_squares))};
+}
+
+// x: [tokens, columns] -> [tokens, rows]
+Values project(const Weight& weight, int64_t expert, const Values& x) {
+  const int64_t rows = weight.shape.rows;
+  const int64_t columns = weight.shape.columns;
+  const int64_t tokens = std::ssize(x) / columns;
+  const std::vector<float>& bias = weight.experts[expert].bias;
+  Values y(tokens * rows);
+#pragma omp parallel if (rows * columns * tokens > 100000)
+  {
+    std::vector<double> weights(columns);
+#pragma omp for
+    for (int64_t row = 0; row < rows; ++row) {
+      dequantize_row(weight, expert, row, weights);
+      for (int64_t token = 0; token < tokens; ++token) {
+        y[token * rows + row] = dot(weights, &x[token * columns], bias.empty() ? 0 : bias[row]);
+      }
+    }
+  }
+  return y;
+}
+
+void append_input(const LayerSpec& spec, Dtype dtype, std::span<const float> x, int64_t token,
+                  double multiplier, Values& inputs) {
+  const Matrix& matrix = spec.parts.front().experts.front();
+  for (int64_t k = 0; k < spec.inputs(); ++k) {
+    const Bounded given{x[token * spec.inputs() + k], 0};
+    inputs.push_back({as_input(dtype, given, pre_quant_scale(matrix, k)).value * multiplier, 0});
+  }
+}
+
+Bounded activate(const Activation& activation, Bounded gate, Bounded up) {
+  const double value = reference_activation(activation, gate.value, up.value);
+  double error = 0;
+  for (const double g : {gate.value - gate.error, gate.value + gate.error}) {
+    for (const double u : {up.value - up.error, up.value + up.error}) {
+      error = std::max(error, std::abs(reference_activation(activation, g, u) - value));
+    }
+  }
+  // Below FP32's least normal number a fast sigmoid is zero.
+  const double underflow = 0x1p-126 * std::abs(gate.value) * (std::abs(up.value) + 1);
+  return {value, error + kActivationError * std::abs(value) + underflow};
+}
+
+Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Values& inputs) {
+  const Weight& down = spec.down.value();
+  Values hidden = project(spec.parts.back(), expert, inputs);
+  const Values gate =
+      spec.parts.size() == 2 ? project(spec.parts.front(), expert, inputs) : Values(hidden.size());
+  for (int64_t i = 0; i < std::ssize(hidden); ++i) {
+    hidden[i] = as_input(dtype, activate(spec.moe.activation, gate[i], hidden[i]),
+                         pre_quant_scale(down.experts[expert], i % down.shape.columns));
+  }
+  return project(down, expert, hidden);
+}
+
+Expected as_output(Dtype dtype, const Values& values) {
+  Expected expected;
+  for (const Bounded& y : values) {
+    expected.value.push_back(y.value);
+    expected.tolerance.push_back(y.error + rounding_error(dtype, std::abs(y.value) + y.error));
+  }
+  return expected;
+}
+
+}  // namespace
+
+void dequantize_row(const Weight& weight, int64_t expert, int64_t row, std::span<double> out) {
+  static constexpr std::array<double, 16> kValues = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
+                                                     -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const Matrix& matrix = weight.experts[expert];
+  const int block = weight.shape.block;
+  const int even_shift = weight.high_nibble_first ? 4 : 0;
+  for (int64_t first = 0; first < weight.shape.columns; first += block) {
+    const double scale = double{matrix.global_scale} *
+                         scale_value(weight.shape.format, matrix.scales.at(row, first / block));
+    for (int64_t k = first; k < first + block; k += 2) {
+      const uint8_t byte = matrix.codes.at(row, k / 2);
+      out[k] = kValues[byte >> even_shift & 15] * scale;
+      out[k + 1] = kValues[byte >> (4 - even_shift) & 15] * scale;
+    }
+  }
+}
+
+double reference_activation(const Activation& activation, double gate, double up) {
+  const auto sigmoid = [](double z) { return 1 / (1 + std::exp(-z)); };
+  const double limit = activation.limit;
+  const double g = std::min(gate, limit);
+  const double u = std::clamp(up, -limit, limit);
+  switch (activation.kind) {
+    case ActivationKind::kSwiglu:
+    case ActivationKind::kSwigluClamped:
+      return g * sigmoid(activation.alpha * g) * u;
+    case ActivationKind::kGptOss:
+      return g * sigmoid(activation.alpha * g) * (u + 1);
+    case ActivationKind::kGeglu:
+      // (1 + tanh z) / 2 is written as a sigmoid because the sum cancels for negative z.
+      return g * sigmoid(2 * std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g)) * u;
+    case ActivationKind::kSitu:
+      return activation.beta * std::tanh(gate / activation.beta) * sigmoid(gate) *
+             activation.linear_beta * std::tanh(up / activation.linear_beta);
+    case ActivationKind::kRelu2:
+      break;
+  }
+  return std::max(up, 0.0) * std::max(up, 0.0);
+}
+
+Expected reference_linear(const LayerSpec& spec, Dtype dtype, std::span<const float> x) {
+  const int64_t tokens = std::ssize(x) / spec.inputs();
+  const int64_t outputs = spec.outputs();
+  Values inputs;
+  for (int64_t token = 0; token < tokens; ++token) append_input(spec, dtype, x, token, 1, inputs);
+
+  Values y(tokens * outputs);
+  int64_t first = 0;
+  for (const Weight& part : spec.parts) {
+    const Values part_y = project(part, 0, inputs);
+    const int64_t rows = part.shape.rows;
+    for (int64_t token = 0; token < tokens; ++token) {
+      std::copy_n(&part_y[token * rows], rows, &y[token * outputs + first]);
+    }
+    first += rows;
+  }
+  return as_output(dtype, y);
+}
+
+Expected reference_moe(const LayerSpec& spec, Dtype dtype, std::span<const float> x,
+                       std::span<const int64_t> experts, std::span<const float> weights) {
+  const int64_t hidden = spec.inputs();
+  const int64_t tokens = std::ssize(x) / hidden;
+  if (tokens == 0) return {};
+  const int64_t top_k = std::ssize(experts) / tokens;
+
+  std::map<int64_t, std::vector<int64_t>> slots_of_expert;
+  for (int64_t slot = 0; slot < std::ssize(experts); ++slot) {
+    if (experts[slot] >= 0 && experts[slot] < std::ssize(spec.parts.front().experts)) {
+      slots_of_expert[experts[slot]].push_back(slot);
+    }
+  }
+
+  const bool on_input = spec.moe.weights_on_input;
+  const double sum_error = static_cast<double>(top_k + 2) * kFp32Step;
+  Values y(tokens * hidden);
+  for (const auto& [expert, slots] : slots_of_expert) {
+    Values inputs;
+    for (const int64_t slot : slots) {
+      append_input(spec, dtype, x, slot / top_k, on_input ? weights[slot] : 1, inputs);
+    }
+    const Values outputs = run_expert(spec, dtype, expert, inputs);
+    for (int64_t i = 0; i < std::ssize(outputs); ++i) {
+      const int64_t slot = slots[i / hidden];
+      const double factor = double{spec.moe.routed_scale} * (on_input ? 1 : weights[slot]);
+      Bounded& sum = y[slot / top_k * hidden + i % hidden];
+      sum.value += factor * outputs[i].value;
+      sum.error += std::abs(factor) * (outputs[i].error + sum_error * std::abs(outputs[i].value));
+    }
+  }
+  return as_output(dtype, y);
+}
+
+}  // namespace anyfp4::core

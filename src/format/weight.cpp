@@ -1,0 +1,108 @@
+#include "format/weight.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "format/names.h"
+
+namespace anyfp4::core {
+namespace {
+
+void validate_vector(const std::vector<float>& values, int64_t size, const std::string& name,
+                     const char* what) {
+  require(values.empty() || std::ssize(values) == size, "{}: {} has {} values, not {}", name, what,
+          values.size(), size);
+  require(std::all_of(values.begin(), values.end(), [](float v) { return std::isfinite(v); }),
+          "{}: {} holds a NaN or an infinity", name, what);
+}
+
+void validate_weight(const Weight& weight) {
+  require(!weight.experts.empty(), "a weight needs at least one matrix");
+  validate(weight.shape, weight.experts.front().name);
+  for (const Matrix& matrix : weight.experts) {
+    require(matrix.codes.data != nullptr && matrix.scales.data != nullptr,
+            "{}: codes and scales must not be null", matrix.name);
+    require(std::isfinite(matrix.global_scale) && matrix.global_scale > 0,
+            "{}: the global scale must be finite and positive, not {}", matrix.name,
+            matrix.global_scale);
+    validate_vector(matrix.bias, weight.shape.rows, matrix.name, "bias");
+    validate_vector(matrix.pre_quant_scale, weight.shape.columns, matrix.name, "pre_quant_scale");
+  }
+}
+
+// The parts of a layer become one GEMM, so they must agree on all that concerns its input.
+void validate_fusion(const Weight& first, const Weight& part) {
+  const Matrix& leader = first.experts.front();
+  const std::string& name = part.experts.front().name;
+  require(part.shape.format == first.shape.format && part.shape.block == first.shape.block,
+          "{} ({}, block {}) can't be fused with {} ({}, block {})", name,
+          name_of(part.shape.format), part.shape.block, leader.name, name_of(first.shape.format),
+          first.shape.block);
+  require(part.shape.columns == first.shape.columns, "{} has {} inputs, but {} has {}", name,
+          part.shape.columns, leader.name, first.shape.columns);
+  for (const Matrix& matrix : part.experts) {
+    require(matrix.pre_quant_scale == leader.pre_quant_scale,
+            "{} and {} read the same input, so their pre_quant_scale must be the same", matrix.name,
+            leader.name);
+  }
+}
+
+void validate_moe(const LayerSpec& spec, const Weight& down) {
+  validate_weight(down);
+  const Activation& activation = spec.moe.activation;
+  require(spec.parts.size() == (activation.gated() ? 2U : 1U), "activation '{}' {} gate weight",
+          name_of(activation.kind), activation.gated() ? "needs a" : "takes no");
+  for (const float constant : {activation.alpha, activation.beta, activation.linear_beta}) {
+    require(std::isfinite(constant) && constant > 0,
+            "the activation's constants must be finite and positive, not {}", constant);
+  }
+  require(activation.limit > 0, "the activation's limit must be positive, not {}",
+          activation.limit);
+  require(std::isfinite(spec.moe.routed_scale), "routed_scale must be finite");
+  const std::string& down_name = down.experts.front().name;
+  for (const Weight& part : spec.parts) {
+    const std::string& name = part.experts.front().name;
+    require(part.experts.size() == down.experts.size(), "{} has {} experts, but {} has {}", name,
+            part.experts.size(), down_name, down.experts.size());
+    require(part.shape.rows == down.shape.columns && part.shape.columns == down.shape.rows,
+            "{0} is {1}x{2}, so {3} must be {2}x{1}, not {4}x{5}", name, part.shape.rows,
+            part.shape.columns, down_name, down.shape.rows, down.shape.columns);
+  }
+}
+
+}  // namespace
+
+int64_t LayerSpec::outputs() const {
+  if (down) return down->shape.rows;
+  int64_t rows = 0;
+  for (const Weight& part : parts) rows += part.shape.rows;
+  return rows;
+}
+
+void validate(const WeightShape& shape, const std::string& name) {
+  const bool nvfp4 = shape.format == Format::kNvfp4;
+  require(shape.block == 32 || (nvfp4 && shape.block == 16),
+          "{}: {} has scale blocks of {}, not {}", name, name_of(shape.format),
+          nvfp4 ? "16 or 32" : "32", shape.block);
+  require(std::min(shape.rows, shape.columns) > 0 &&
+              std::max(shape.rows, shape.columns) <= kMaxDimension / 2,
+          "{}: the shape {}x{} is empty or too large", name, shape.rows, shape.columns);
+  require(shape.columns % shape.block == 0, "{}: {} inputs are not whole scale blocks of {}", name,
+          shape.columns, shape.block);
+}
+
+void validate(const LayerSpec& spec) {
+  require(!spec.parts.empty(), "a layer needs at least one weight");
+  for (const Weight& part : spec.parts) {
+    validate_weight(part);
+    validate_fusion(spec.parts.front(), part);
+    require(spec.down || part.experts.size() == 1,
+            "{}: a linear layer takes one matrix, not {} experts", part.experts.front().name,
+            part.experts.size());
+  }
+  require(spec.outputs() <= kMaxDimension, "{} outputs are too many", spec.outputs());
+  if (spec.down) validate_moe(spec, *spec.down);
+}
+
+}  // namespace anyfp4::core

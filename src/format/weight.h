@@ -1,0 +1,80 @@
+// A layer as a caller or a checkpoint describes it, before packing. Codes and scales are views.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/activation.h"
+#include "format/types.h"
+
+namespace anyfp4::core {
+
+// Padded sizes, and a tile more, must fit in an int. Offsets are always 64-bit.
+constexpr int64_t kMaxDimension = int64_t{1} << 30;
+constexpr int64_t kMaxExperts = int64_t{1} << 20;
+
+// Two strides let checkpoints that interleave or transpose their experts be read in place.
+struct ByteMatrix {
+  const uint8_t* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+
+  constexpr const uint8_t& at(int64_t row, int64_t column) const {
+    return data[row * row_stride + column * column_stride];
+  }
+};
+
+// One matrix: W = code x block scale x global scale.
+struct Matrix {
+  std::string name;   // for error messages
+  ByteMatrix codes;   // [rows, columns / 2]
+  ByteMatrix scales;  // [rows, columns / block]
+  float global_scale = 1;
+  // Static activation scales, as found: calibration leaves some absent, zero or subnormal.
+  float input_scale = 0;
+  float input_scale_fp8 = 0;
+  std::vector<float> pre_quant_scale;  // [columns], or empty
+  std::vector<float> bias;             // [rows], or empty
+};
+
+struct WeightShape {
+  Format format = Format::kNvfp4;
+  int block = 16;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  bool operator==(const WeightShape&) const = default;
+  int64_t stored_bytes() const { return rows * (columns / 2 + columns / block); }
+};
+
+// A projection: one matrix for each expert, or just one.
+struct Weight {
+  WeightShape shape;
+  bool high_nibble_first = false;
+  std::vector<Matrix> experts;
+};
+
+struct MoeOptions {
+  Activation activation;
+  bool weights_on_input = false;
+  float routed_scale = 1;
+};
+
+struct LayerSpec {
+  std::vector<Weight> parts;   // linear: fused along N. MoE: gate and up, or up alone
+  std::optional<Weight> down;  // present in an MoE layer
+  MoeOptions moe;
+  Precision precision = Precision::kA16;
+
+  int64_t inputs() const { return parts.front().shape.columns; }
+  int64_t outputs() const;
+};
+
+void validate(const WeightShape& shape, const std::string& name);
+
+// Checks everything but the scale bytes, which packing reads on the device.
+void validate(const LayerSpec& spec);
+
+}  // namespace anyfp4::core
