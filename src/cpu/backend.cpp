@@ -1,0 +1,192 @@
+// The CPU backend. OpenMP shares out the work; each output has one writer and one order of
+// summation, so results don't depend on the number of threads.
+
+#include "layer/backend.h"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "cpu/panel.h"
+
+namespace anyfp4::core {
+namespace {
+
+// Below this many multiplications or elements, waking threads costs more than it saves.
+constexpr int64_t kParallelWork = 1 << 16;
+
+constexpr int kTileTokens = kKernels.front().tokens;
+static_assert(kKernels.front().family == Family::kCpu);
+
+PackReport pack_matrix(const PackJob& job) {
+  const auto write =
+      job.shape.block == 16 ? write_row<PanelLayout, 16> : write_row<PanelLayout, 32>;
+  int span = 0;
+  int illegal_row = INT_MAX;
+#pragma omp parallel for reduction(max     \
+                                   : span) \
+    reduction(min                          \
+              : illegal_row) if (job.shape.rows * job.shape.columns > kParallelWork)
+  for (int row = 0; row < job.shape.rows; ++row) {
+    const RowScan scan = scan_row(job, row, 0, 1);
+    const RowShift shift = shift_of(scan, job.global_scale);
+    if (scan.illegal) illegal_row = std::min(illegal_row, row);
+    span = std::max(span, shift.span);
+    write(job, row, shift, 0, 1);
+  }
+  return {span, illegal_row};
+}
+
+float router_weight(const Routing& routing, int slot) {
+  return load_float(routing.weights, routing.weights_dtype, slot);
+}
+
+void finish_strip(const GemmStep& step, int expert, int first_row, int slot, StripSums y) {
+  const Packed& weights = step.weights;
+  const int64_t first = weights.row_index(expert, first_row);
+  const float factor = step.weights_on_input ? router_weight(step.routing, slot) : 1;
+  for (int r = 0; r < kStripRows; ++r) {
+    y[r] = y[r] * factor * weights.row_scales[first + r] +
+           (weights.bias != nullptr ? weights.bias[first + r] : 0);
+  }
+  const int up_row = step.gated() ? gated_row(0, true) : 0;
+  const int column = step.gated() ? first_row / 2 : first_row;
+  const int count = std::min(kStripRows - up_row, step.outputs - column);
+  const Dtype stored = step.stage == Stage::kLinear ? step.dtype : Dtype::kFp32;
+  if (step.stage == Stage::kExpertsUp) {
+    step.activation.visit([&](auto activate) {
+      for (int r = 0; r < count; ++r) {
+        const int64_t index = int64_t{expert} * step.outputs + column + r;
+        const float scale = step.out_scale != nullptr ? step.out_scale[index] : 1;
+        y[r] = round_to(step.dtype, activate(y[r], y[r + up_row]) * scale);
+      }
+    });
+  }
+  for (int r = 0; r < count; ++r) {
+    store_float(step.out, stored, slot * step.out_stride + column + r, y[r]);
+  }
+}
+
+void run_strips(const GemmStep& step, const TokenTile& tile, int first_row, int end_row) {
+  std::array<const float*, kTileTokens> x{};
+  for (int token = 0; token < tile.count; ++token) {
+    x[token] = static_cast<const float*>(step.x) + step.x_offset(step.slot(tile, token));
+  }
+  std::array<StripSums, kTileTokens> sums{};
+  for (int row = first_row; row < end_row; row += kStripRows) {
+    multiply_strip(step.weights, tile.expert, row, step.inputs, std::span(x).first(tile.count),
+                   sums.data());
+    for (int token = 0; token < tile.count; ++token) {
+      finish_strip(step, tile.expert, row, step.slot(tile, token), sums[token]);
+    }
+  }
+}
+
+class CpuBackend final : public Backend {
+ public:
+  const Device& device() const override { return device_; }
+  const std::string& name() const override { return name_; }
+
+  Memory allocate(size_t bytes) const override {
+    static constexpr std::align_val_t kCacheLine{64};
+    return {static_cast<uint8_t*>(operator new(bytes, kCacheLine)),
+            [](uint8_t* pointer) { operator delete(pointer, kCacheLine); }};
+  }
+
+  void fill(void* to, uint8_t value, size_t bytes) const override { std::memset(to, value, bytes); }
+
+  void copy(void* to, const void* from, size_t bytes) const override {
+    std::copy_n(static_cast<const uint8_t*>(from), bytes, static_cast<uint8_t*>(to));
+  }
+
+  std::vector<PackReport> pack(std::span<const PackJob> jobs) const override {
+    std::vector<PackReport> reports(jobs.size());
+    std::transform(jobs.begin(), jobs.end(), reports.begin(), pack_matrix);
+    return reports;
+  }
+
+  void prepare(const Packed& /*weights*/) const override {}
+
+  void run(const InputStep& step, const Queue& /*queue*/) const override {
+#pragma omp parallel for if (int64_t{step.tokens} * step.columns > kParallelWork)
+    for (int64_t token = 0; token < step.tokens; ++token) {
+      float* out = static_cast<float*>(step.out) + token * step.columns;
+      for (int column = 0; column < step.columns; ++column) {
+        const float x = load_float(step.x, step.dtype, token * step.x_stride + column);
+        out[column] = step.scale != nullptr ? round_to(step.dtype, x * step.scale[column]) : x;
+      }
+    }
+  }
+
+  void run(const SortStep& step, const Queue& /*queue*/) const override {
+    const Schedule& schedule = step.schedule;
+    std::fill_n(step.counters, step.routing.experts, 0);
+    for (int slot = 0; slot < schedule.slots; ++slot) {
+      if (const int expert = step.routing.expert_of(slot); expert >= 0) ++step.counters[expert];
+    }
+    // Each counter becomes its expert's first position.
+    TokenTile* tile = schedule.tiles;
+    for (int expert = 0, position = 0; expert < step.routing.experts; ++expert) {
+      const int count = std::exchange(step.counters[expert], position);
+      for (int done = 0; done < count; done += schedule.tile_tokens) {
+        *tile++ = {expert, position + done, std::min(schedule.tile_tokens, count - done)};
+      }
+      position += count;
+    }
+    std::fill(tile, schedule.tiles + schedule.tile_count, TokenTile{});
+    for (int slot = 0; slot < schedule.slots; ++slot) {
+      const int expert = step.routing.expert_of(slot);
+      if (expert >= 0) schedule.sorted_slots[step.counters[expert]++] = slot;
+    }
+  }
+
+  void run(const GemmStep& step, const Launch& launch, const Queue& /*queue*/) const override {
+    const int rows = launch.rows();
+    const int64_t row_blocks = ceil_div(step.rows(), rows);
+    const int64_t tasks = row_blocks * step.schedule.tile_count;
+    const double work = 1.0 * step.rows() * step.inputs * step.schedule.slots;
+#pragma omp parallel for schedule(dynamic) if (work > kParallelWork)
+    for (int64_t task = 0; task < tasks; ++task) {
+      const TokenTile tile = step.tile(static_cast<int>(task / row_blocks));
+      const int first_row = static_cast<int>(task % row_blocks) * rows;
+      if (tile.count > 0)
+        run_strips(step, tile, first_row, std::min(first_row + rows, step.rows()));
+    }
+  }
+
+  void run(const SumStep& step, const Queue& /*queue*/) const override {
+    constexpr int kColumns = 256;
+    const Routing& routing = step.routing;
+#pragma omp parallel for if (int64_t{step.tokens} * step.columns > kParallelWork)
+    for (int token = 0; token < step.tokens; ++token) {
+      for (int first = 0; first < step.columns; first += kColumns) {
+        const int count = std::min(kColumns, step.columns - first);
+        std::array<float, kColumns> total{};
+        for (int slot = token * routing.top_k; slot < (token + 1) * routing.top_k; ++slot) {
+          if (routing.expert_of(slot) < 0) continue;
+          const float weight = step.weighted ? router_weight(routing, slot) : 1;
+          const float* partial = step.partials + int64_t{slot} * step.columns + first;
+          for (int i = 0; i < count; ++i) total[i] += weight * partial[i];
+        }
+        for (int i = 0; i < count; ++i) {
+          store_float(step.out, step.dtype, token * step.out_stride + first + i,
+                      total[i] * step.scale);
+        }
+      }
+    }
+  }
+
+ private:
+  Device device_ = describe_device("cpu");
+  std::string name_ = "cpu";
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,239 @@
+// The GPU backend: memory, packing, and launching the steps of a call.
+
+#include "layer/backend.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "cuda/images.h"
+#include "cuda/runtime.h"
+
+namespace anyfp4::core {
+namespace {
+
+const GemmEntries& entries_for(const Packed& weights, Dtype dtype) {
+  const bool tiled = weights.layout == Layout::kTiled;
+  if (weights.geometry.block == 16) {
+    return tiled ? gemm_entries<TiledLayout, 16>(dtype) : gemm_entries<BlackwellLayout, 16>(dtype);
+  }
+  return tiled ? gemm_entries<TiledLayout, 32>(dtype) : gemm_entries<BlackwellLayout, 32>(dtype);
+}
+
+// A grid of x by at least `rest` blocks; y alone ends at 65535.
+dim3 grid_of(int64_t x, int64_t rest) {
+  const int64_t z = ceil_div(rest, 65535);
+  return {static_cast<unsigned>(x), static_cast<unsigned>(ceil_div(rest, z)),
+          static_cast<unsigned>(z)};
+}
+
+size_t extent(const ByteMatrix& matrix, int64_t rows, int64_t columns) {
+  return (rows - 1) * matrix.row_stride + (columns - 1) * matrix.column_stride + 1;
+}
+
+Device query_device(int index) {
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, index), "querying the GPU");
+  Device device = describe_gpu(properties.major * 10 + properties.minor);
+  // The description is of one product; its rates are scaled to this one's size.
+  const double size = static_cast<double>(properties.multiProcessorCount) / device.sm_count;
+  device.flops_per_us *= size;
+  device.bytes_per_us *= size;
+  device.name = properties.name;
+  device.sm_count = properties.multiProcessorCount;
+  device.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+  device.shared_bytes_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor);
+  device.threads_per_sm = properties.maxThreadsPerMultiProcessor;
+  return device;
+}
+
+class GpuBackend final : public Backend {
+ public:
+  explicit GpuBackend(int index)
+      : index_(index), name_(fmt::format("cuda:{}", index)), device_(query_device(index)) {
+    if (device_.capability < 80 || !device_.image_is_built) {
+      fail(ANYFP4_DEVICE_ERROR, "{} ({}) is sm_{}, but {}; the device 'cpu' works everywhere",
+           name_, device_.name, device_.capability,
+           device_.capability < 80 ? "anyfp4 needs sm_80 or later"
+                                   : "this build has code only for " ANYFP4_BUILT_IMAGES);
+    }
+    // Code built for an older GPU lacks the wait that dependent launch relies on.
+    const DeviceScope scope(index_);
+    has_dependent_launch_ = load(sort_entry()).ptxVersion >= 90;
+  }
+
+  const Device& device() const override { return device_; }
+  const std::string& name() const override { return name_; }
+  int index() const override { return index_; }
+
+  Memory allocate(size_t bytes) const override {
+    const DeviceScope scope(index_);
+    void* pointer = nullptr;
+    check_cuda(cudaMalloc(&pointer, bytes), fmt::format("allocating {} bytes", bytes).c_str());
+    return {static_cast<uint8_t*>(pointer), cudaFree};
+  }
+
+  void fill(void* to, uint8_t value, size_t bytes) const override {
+    const DeviceScope scope(index_);
+    check_cuda(cudaMemsetAsync(to, value, bytes, cudaStreamPerThread), "filling memory");
+    finish("filling memory");
+  }
+
+  void copy(void* to, const void* from, size_t bytes) const override {
+    const DeviceScope scope(index_);
+    start_copy(to, from, bytes);
+    finish("copying");
+  }
+
+  // Matrices pass one at a time through a staging buffer, so loading needs little spare memory.
+  std::vector<PackReport> pack(std::span<const PackJob> jobs) const override {
+    const auto code_bytes = [](const PackJob& job) {
+      return extent(job.codes, job.shape.rows, job.shape.columns / 2);
+    };
+    const auto scale_bytes = [](const PackJob& job) {
+      return extent(job.scales, job.shape.rows, job.shape.columns / job.shape.block);
+    };
+    std::vector<PackReport> reports(jobs.size());
+    const size_t report_bytes = reports.size() * sizeof(PackReport);
+    size_t staging_bytes = 0;
+    for (const PackJob& job : jobs) {
+      staging_bytes = std::max(staging_bytes, code_bytes(job) + scale_bytes(job));
+    }
+
+    const DeviceScope scope(index_);
+    const Memory memory = allocate(report_bytes + staging_bytes);
+    auto* report = reinterpret_cast<PackReport*>(memory.get());
+    uint8_t* staging = memory.get() + report_bytes;
+    start_copy(report, reports.data(), report_bytes);
+    for (PackJob job : jobs) {
+      start_copy(staging, job.codes.data, code_bytes(job));
+      start_copy(staging + code_bytes(job), job.scales.data, scale_bytes(job));
+      job.codes.data = staging;
+      job.scales.data = staging + code_bytes(job);
+      std::array<void*, 2> arguments = {&job, &report};
+      check_cuda(cudaLaunchKernel(pack_entry(job.target.layout, job.shape.block),
+                                  grid_of(ceil_div(job.shape.rows, kPackThreads / 32), 1),
+                                  kPackThreads, arguments.data(), 0, cudaStreamPerThread),
+                 "packing weights");
+      ++report;
+    }
+    start_copy(reports.data(), memory.get(), report_bytes);
+    finish("packing weights");
+    return reports;
+  }
+
+  // Kernels are loaded on first use, which can wait for running work. A call must never do that.
+  void prepare(const Packed& weights) const override {
+    const DeviceScope scope(index_);
+    for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
+      load(input_entry(dtype));
+      load(sum_entry(dtype));
+      for (const void* entry : entries_for(weights, dtype)) {
+        if (entry == nullptr || load(entry).maxDynamicSharedSizeBytes == kPortableSharedBytes) {
+          continue;
+        }
+        check_cuda(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        kPortableSharedBytes),
+                   "reserving shared memory");
+      }
+    }
+  }
+
+  void run(const InputStep& step, const Queue& queue) const override {
+    launch(input_entry(step.dtype), step, step.tokens, kInputThreads, 0, queue);
+  }
+
+  void run(const SortStep& step, const Queue& queue) const override {
+    const int work = std::max(step.schedule.slots, step.routing.experts);
+    launch(sort_entry(), step, 1, std::min(round_up(work, 32), kSortThreads), 0, queue);
+  }
+
+  void run(const GemmStep& step, const Launch& shape, const Queue& queue) const override {
+    // Where each expert has about one tile, its tiles share nothing with their neighbours.
+    const int tiles = step.schedule.tile_count;
+    const int sharing = step.stage == Stage::kLinear ? tiles : tiles / step.routing.experts;
+    const int group = ceil_div(tiles, ceil_div(tiles, std::clamp(sharing, 1, 8)));
+    launch(entries_for(step.weights, step.dtype)[shape.kernel - kKernels.data()],
+           GemmParams(step, group),
+           grid_of(int64_t{ceil_div(step.rows(), shape.rows())} * group, ceil_div(tiles, group)),
+           dim3(32, shape.k_warps, shape.row_warps),
+           shared_bytes(shape, step.schedule.tile_tokens) + shape.spare_shared_bytes, queue);
+  }
+
+  void run(const SumStep& step, const Queue& queue) const override {
+    launch(sum_entry(step.dtype), step, grid_of(step.tokens, ceil_div(step.columns, kSumColumns)),
+           kSumThreads, 0, queue);
+  }
+
+ private:
+  static cudaFuncAttributes load(const void* entry) {
+    cudaFuncAttributes attributes{};
+    check_cuda(cudaFuncGetAttributes(&attributes, entry), "loading a kernel");
+    return attributes;
+  }
+
+  static void start_copy(void* to, const void* from, size_t bytes) {
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying");
+  }
+
+  static void finish(const char* action) {
+    check_cuda(cudaStreamSynchronize(cudaStreamPerThread), action);
+  }
+
+  template <typename Params>
+  void launch(const void* entry, Params params, dim3 grid, dim3 block, size_t shared,
+              const Queue& queue) const {
+    const DeviceScope scope(index_);
+    cudaLaunchAttribute attribute{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        .gridDim = grid,
+        .blockDim = block,
+        .dynamicSmemBytes = shared,
+        .stream = static_cast<cudaStream_t>(queue.stream),
+        .attrs = &attribute,
+        .numAttrs = has_dependent_launch_ && queue.dependent_launch ? 1U : 0U};
+    void* argument = &params;
+    check_cuda(cudaLaunchKernelExC(&config, entry, &argument), "launching a kernel");
+  }
+
+  int index_;
+  std::string name_;
+  Device device_;
+  bool has_dependent_launch_ = false;
+};
+
+int gpu_count() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return count;
+  cudaGetLastError();
+  // The runtime calls a missing driver insufficient too, but then has no version for it.
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0 || status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
+  if (status == cudaErrorInsufficientDriver) {
+    fail(ANYFP4_DEVICE_ERROR,
+         "the NVIDIA driver supports CUDA {}.{}, but this build needs CUDA {}: update the driver, "
+         "or ask for the device 'cpu'",
+         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  check_cuda(status, "looking for GPUs");
+  return 0;
+}
+
+}  // namespace
+
+const Backend* gpu_backend(int index) {
+  const int count = gpu_count();
+  if (count == 0) return nullptr;
+  if (index < 0) check_cuda(cudaGetDevice(&index), "finding the current GPU");
+  require(index < count, "there is no device cuda:{}; this machine has {}", index, count);
+
+  static std::mutex mutex;
+  static std::map<int, GpuBackend> backends;
+  const std::lock_guard lock(mutex);
+  return &backends.try_emplace(index, index).first->second;
+}
+
+}  // namespace anyfp4::core

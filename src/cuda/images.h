@@ -1,0 +1,55 @@
+// The entry points of the GPU kernels, and what their launcher must know about them.
+#pragma once
+
+#include <array>
+
+#include "layer/steps.h"
+#include "pack/pack_row.h"
+#include "plan/kernels.h"
+
+namespace anyfp4::core {
+
+// Blocks are (32, k_warps, row_warps). Token tiles are taken in groups: blockIdx.x runs through a
+// group's tiles for each block of rows in turn, and y and z number the groups. The blocks that run
+// together then share both weights and x in L2.
+struct GemmParams {
+  GemmParams(const GemmStep& step, int group_tiles)
+      : gemm(step), group(group_tiles), reciprocal(ceil_div(uint64_t{1} << 32, group_tiles)) {}
+
+  // Exact while a group has at most 8 tiles, as there are under 2^29 blocks along x.
+  constexpr int row_block(uint32_t block) const {
+    return static_cast<int>(block * reciprocal >> 32);
+  }
+  constexpr int tile_in_group(uint32_t block) const {
+    return static_cast<int>(block) - row_block(block) * group;
+  }
+
+  GemmStep gemm;
+  int group;
+  uint64_t reciprocal;
+};
+
+// In the order of kKernels; null for the CPU's.
+using GemmEntries = std::array<const void*, kKernels.size()>;
+
+template <typename L, int kBlock>
+const GemmEntries& gemm_entries(Dtype dtype);
+
+// Takes an InputStep. One block to a token.
+constexpr int kInputThreads = 256;
+const void* input_entry(Dtype dtype);
+
+// Takes a SortStep. One block of whole warps, up to kSortThreads.
+constexpr int kSortThreads = 1024;
+const void* sort_entry();
+
+// Takes a SumStep. One block to kSumColumns columns of a token, tokens along x.
+constexpr int kSumThreads = 128;
+constexpr int kSumColumns = 4 * kSumThreads;
+const void* sum_entry(Dtype dtype);
+
+// Takes a PackJob and a PackReport*. One warp to a row.
+constexpr int kPackThreads = 128;
+const void* pack_entry(Layout layout, int block);
+
+}  // namespace anyfp4::core

@@ -1,0 +1,95 @@
+// What every GEMM block does before its main loop: find its work, and fetch what its epilogue will
+// need, so that no cold load is left for the end.
+#pragma once
+
+#include "cuda/images.h"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "layer/steps.h"
+
+namespace anyfp4::core {
+
+class Block {
+ public:
+  __device__ Block(const GemmParams& params, const Launch& launch, uint8_t* shared)
+      : gemm(params.gemm),
+        rows(launch.rows()),
+        threads(launch.threads()),
+        // The shuffles tell the compiler that these are the same in all lanes.
+        k_warp(launch.k_warps > 1 ? __shfl_sync(~0U, threadIdx.y, 0) : 0),
+        row_warp(__shfl_sync(~0U, threadIdx.z, 0)),
+        warp(k_warp + launch.k_warps * row_warp),
+        thread(threadIdx.x + 32 * warp),
+        first_row(params.row_block(blockIdx.x) * rows),
+        row_scales(reinterpret_cast<float*>(shared)),
+        bias(row_scales + rows),
+        slots(reinterpret_cast<int*>(bias + rows)),
+        storage(shared + header_bytes(launch)) {
+    // The previous kernel may be writing the ids or the schedule that say which weights are ours.
+    if (gemm.stage == Stage::kExpertsUp) ptx::follow_previous_kernel();
+    const int group = blockIdx.y + blockIdx.z * gridDim.y;
+    tile = gemm.tile(group * params.group + params.tile_in_group(blockIdx.x));
+    if (empty()) {
+      wait_for_input();
+      return;
+    }
+    // A warp has at most 128 rows, so there is a thread for every four.
+    if (const int row = 4 * thread; row < min(rows, gemm.weights.geometry.rows - first_row)) {
+      const int64_t index = gemm.weights.row_index(tile.expert, first_row + row);
+      ptx::copy_async<16>(ptx::shared_address(row_scales + row), gemm.weights.row_scales + index);
+      if (gemm.weights.bias != nullptr) {
+        ptx::copy_async<16>(ptx::shared_address(bias + row), gemm.weights.bias + index);
+      }
+    }
+  }
+
+  // An empty block must leave at once.
+  __device__ bool empty() const { return tile.count == 0; }
+
+  // With what the compiler needs to know to turn the layout's divisions into shifts.
+  template <int kBlock>
+  __device__ Geometry geometry() const {
+    const Geometry& given = gemm.weights.geometry;
+    __builtin_assume(given.rows > 0 && given.columns > 0);
+    return {given.rows, given.columns, kBlock};
+  }
+
+  // Of this warp, which has `strips` of them.
+  __device__ uint32_t first_strip(int strips) const {
+    return static_cast<uint32_t>(first_row) / kStripRows + row_warp * strips;
+  }
+
+  __device__ const uint8_t* weights() const { return gemm.weights.expert_data(tile.expert); }
+
+  // Call after starting the first loads of weights, and before touching x.
+  __device__ void wait_for_input() const {
+    if (gemm.stage != Stage::kExpertsUp) ptx::follow_previous_kernel();
+  }
+
+  // The row of x for one of the tile's tokens. Some thread must call this with `record` set for
+  // each token, which tells the epilogue where that token's output goes.
+  template <typename T>
+  __device__ const T* input_row(int token, bool record) const {
+    const int slot = gemm.slot(tile, min(token, tile.count - 1));
+    if (record) slots[token] = slot;
+    return static_cast<const T*>(gemm.x) + gemm.x_offset(slot);
+  }
+
+  const GemmStep& gemm;
+  const int rows;
+  const int threads;
+  const int k_warp;
+  const int row_warp;
+  const int warp;
+  const int thread;
+  const int first_row;
+  TokenTile tile;
+
+  // Shared memory. The first three are complete once all copies are and the block has synchronized.
+  float* const row_scales;
+  float* const bias;
+  int* const slots;
+  uint8_t* const storage;
+};
+
+}  // namespace anyfp4::core

@@ -1,0 +1,129 @@
+// The end of every GEMM block. Warps put their FP32 sums in shared memory, and the block then adds
+// up the parts of K in a fixed order, applies scales, bias and activation, and stores whole rows.
+// Going through shared memory turns the MMA's layout into coalesced stores, and keeps this code
+// out of the unrolled loops.
+#pragma once
+
+#include "cuda/stages/block.cuh"
+#include "cuda/stages/elements.cuh"
+
+namespace anyfp4::core {
+
+struct Sums {
+  float* data;
+  int splits;  // parts of K
+  int tokens;
+  int stride;
+
+  __device__ Sums(const Block& block, int splits, int tokens)
+      : data(reinterpret_cast<float*>(block.storage)),
+        splits(splits),
+        tokens(tokens),
+        stride(sums_stride(block.rows)) {}
+
+  __device__ float* at(int split, int token, int row) const {
+    return data + (split * tokens + token) * stride + row;
+  }
+
+  // One MMA's 16 rows x 8 tokens.
+  __device__ void put(int split, int first_token, int first_row, const float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = first_token + threadIdx.x % 4 * 2 + i % 2;
+      if (token < tokens) *at(split, token, first_row + threadIdx.x / 4 + i / 2 * 8) = sums[i];
+    }
+  }
+};
+
+// Stands for a number of parts of K that is known only at run time.
+constexpr int kAnySplits = 0;
+
+// Four neighbouring rows, which a thread finishes for one token after another.
+template <int kSplits>
+class RowQuad {
+ public:
+  __device__ RowQuad(const Block& block, const Sums& sums, int row)
+      : sums_(sums),
+        row_(row),
+        scales_(load_quad(block.row_scales + row)),
+        bias_(block.gemm.weights.bias != nullptr ? load_quad(block.bias + row) : Quad{}) {}
+
+  __device__ Quad operator()(int token, float factor) const {
+    Quad total = load_quad(sums_.at(0, token, row_));
+#pragma unroll 8
+    for (int split = 1; split < (kSplits == kAnySplits ? sums_.splits : kSplits); ++split) {
+      const Quad part = load_quad(sums_.at(split, token, row_));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total[i] += part[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total[i] = fmaf(total[i] * factor, scales_[i], bias_[i]);
+    return total;
+  }
+
+ private:
+  const Sums& sums_;
+  int row_;
+  Quad scales_;
+  Quad bias_;
+};
+
+// Finishes the tile's tokens from `first_token` on, as many as `sums` holds.
+template <typename T, int kSplits>
+__device__ inline void finish_tokens(const Block& block, const Sums& sums, int first_token,
+                                     float sums_factor) {
+  const GemmStep& gemm = block.gemm;
+  const bool gated = gemm.gated();
+  // A thread keeps to four columns. The block's rows are a power of two, to spare divisions here.
+  const int quad_bits = 31 - __clz(block.rows) - (gated ? 3 : 2);
+  const int quad = block.thread & ((1 << quad_bits) - 1);
+  const int row = gated ? gated_row(4 * quad, false) : 4 * quad;
+  const int column = (gated ? block.first_row / 2 : block.first_row) + 4 * quad;
+  const int own_token = block.thread >> quad_bits;
+  const int token_step = block.threads >> quad_bits;
+  const int tokens = min(sums.tokens, block.tile.count - first_token);
+  if (column >= gemm.outputs || own_token >= tokens) return;
+  const RowQuad<kSplits> rows(block, sums, row);
+
+  // Each case has its own loop, free of branches. Only large tiles, which never split K, give a
+  // thread enough tokens to overlap.
+  const auto for_each_token = [&]<typename Out>(Out* out, auto finish) {
+#pragma unroll(kSplits == 1 ? 4 : 1)
+    for (int token = own_token; token < tokens; token += token_step) {
+      const int slot = block.slots[first_token + token];
+      finish(token, slot, out + column + slot * gemm.out_stride);
+    }
+  };
+  T* const out = static_cast<T*>(gemm.out);
+
+  if (gemm.stage == Stage::kExpertsDown) {
+    for_each_token(static_cast<float*>(gemm.out),
+                   [&](int token, int, float* to) { store_quad(to, rows(token, sums_factor)); });
+  } else if (gemm.stage == Stage::kExpertsUp) {
+    const RowQuad<kSplits> up_rows(block, sums, gated ? row + 8 : row);
+    const Quad out_scale =
+        gemm.out_scale != nullptr
+            ? load_quad(gemm.out_scale + int64_t{block.tile.expert} * gemm.outputs + column)
+            : Quad{1, 1, 1, 1};
+    gemm.activation.visit([&](auto activate) {
+      for_each_token(out, [&](int token, int slot, T* to) {
+        // A GEMM is linear, so a weight on its input can wait until here.
+        const float factor =
+            sums_factor * (gemm.weights_on_input ? router_weight(gemm.routing, slot) : 1);
+        const Quad gate = rows(token, factor);
+        Quad y = up_rows(token, factor);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) y[i] = activate(gate[i], y[i]) * out_scale[i];
+        store_quad(to, y);
+      });
+    });
+  } else if (takes_quads(out + column, gemm.out_stride, gemm.outputs - column)) {
+    for_each_token(out, [&](int token, int, T* to) { store_quad(to, rows(token, sums_factor)); });
+  } else {
+    for_each_token(out, [&](int token, int, T* to) {
+      store_singly(to, rows(token, sums_factor), gemm.outputs - column);
+    });
+  }
+}
+
+}  // namespace anyfp4::core

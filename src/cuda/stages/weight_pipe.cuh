@@ -1,0 +1,92 @@
+// Copies a warp's strips to shared memory, kTiles tiles of 64 columns at a time, from either GPU
+// layout. There they lie as [strip][tile], each in the form of a tile of the tiled layout, except
+// that Blackwell's scales come as four of row g and then four of row g + 8.
+#pragma once
+
+#include "cuda/stages/block.cuh"
+
+namespace anyfp4::core {
+
+template <typename L, int kBlock, int kStrips, int kTiles>
+class WeightPipe {
+  static constexpr bool kTiled = L::kLayout == Layout::kTiled;
+  static constexpr uint32_t kLanes = 32 / kTiles;  // to a tile
+  static constexpr uint32_t kScalesPerRow = 64 / kBlock;
+  // Tiled scales move in pieces of 16 bytes; Blackwell's come four to a row.
+  static constexpr uint32_t kScaleBytes = kTiled ? 16 : 4;
+  static constexpr uint32_t kScalePieces = kTiled ? kScalesPerRow : kStripRows;
+  static constexpr uint32_t kScaleCopies = ceil_div(kStrips * kScalePieces, kLanes);
+
+ public:
+  static constexpr uint32_t kStripBytes = kTiles * kWeightTileBytes;
+
+  // A strip past the last one repeats it; nothing stores its sums.
+  __device__ WeightPipe(const Block& block, uint32_t first_strip, uint32_t shared) {
+    const Geometry geometry = block.geometry<kBlock>();
+    const auto row_of = [&](uint32_t strip, uint32_t row) {
+      const int result =
+          min(first_strip + strip, geometry.rows / kStripRows - 1) * kStripRows + row % kStripRows;
+      __builtin_assume(result >= 0);
+      return result;
+    };
+    const uint8_t* weights = block.weights();
+    const uint32_t lane = threadIdx.x % kLanes;
+    own_tile_ = kTiles > 1 ? ptx::opaque(threadIdx.x / kLanes) : 0;
+    last_tile_ = geometry.columns / 64 - 1;
+    shared += threadIdx.x / kLanes % kTiles * kWeightTileBytes;
+
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      codes_[s] = ptx::opaque(weights + L::chunk_offset(geometry, row_of(s, lane / 2), lane % 2));
+    }
+    codes_to_ = ptx::opaque(shared + TiledLayout::chunk_in_tile(lane / 2, lane % 2));
+    eight_rows_ = L::chunk_offset(geometry, 8, 0) - L::chunk_offset(geometry, 0, 0);
+
+    const uint32_t strip = lane / kScalePieces;
+    const uint32_t piece = lane % kScalePieces;
+#pragma unroll
+    for (int i = 0; i < kScaleCopies; ++i) {
+      const int row = row_of(strip + i * kLanes / kScalePieces, kTiled ? 0 : piece);
+      scales_[i] =
+          ptx::opaque(weights + L::scale_offset(geometry, row, 0) + (kTiled ? 16 * piece : 0));
+    }
+    scales_to_ = ptx::opaque(shared + strip * kStripBytes + TiledLayout::kTileCodeBytes +
+                             (kTiled ? 16 * piece : piece % 8 * 8 + piece / 8 * 4));
+    copies_scales_ = ptx::opaque(uint32_t{strip < kStrips}) != 0;
+  }
+
+  // A tile past the end of K repeats the last one, and meets zeros in x.
+  __device__ void copy(uint32_t offset, int first_tile, bool enabled = true) const {
+    constexpr Geometry kAny{128, 256, kBlock};
+    constexpr uint32_t kTileStep = L::chunk_offset(kAny, 0, 2) - L::chunk_offset(kAny, 0, 0);
+    const uint32_t tile = min(first_tile + own_tile_, last_tile_);
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+#pragma unroll
+      for (int half = 0; half < kTiles; ++half) {
+        ptx::copy_async<16>(
+            codes_to_ + offset + s * kStripBytes + TiledLayout::chunk_in_tile(8 * half, 0),
+            codes_[s] + uint64_t{tile} * kTileStep + half * eight_rows_, enabled);
+      }
+    }
+    const uint64_t scale_step =
+        kTiled ? uint64_t{tile} * kTileStep : uint64_t{tile * kScalesPerRow / 4} * 512;
+#pragma unroll
+    for (int i = 0; i < kScaleCopies; ++i) {
+      ptx::copy_async<kScaleBytes>(scales_to_ + offset + i * kLanes / kScalePieces * kStripBytes,
+                                   scales_[i] + scale_step, enabled && copies_scales_);
+    }
+  }
+
+ private:
+  const uint8_t* codes_[kStrips];
+  const uint8_t* scales_[kScaleCopies];
+  int64_t eight_rows_;
+  uint32_t codes_to_;
+  uint32_t scales_to_;
+  bool copies_scales_;
+  int own_tile_;
+  int last_tile_;
+};
+
+}  // namespace anyfp4::core

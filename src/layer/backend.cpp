@@ -1,0 +1,29 @@
+#include "layer/backend.h"
+
+#include <charconv>
+
+#include "base/error.h"
+
+namespace anyfp4::core {
+
+#if !ANYFP4_WITH_CUDA
+const Backend* gpu_backend(int /*index*/) { return nullptr; }
+#endif
+
+const Backend& find_backend(std::string_view name) {
+  if (name == "cpu") return cpu_backend();
+  int index = -1;
+  if (!name.empty() && name != "cuda") {
+    constexpr std::string_view kPrefix = "cuda:";
+    const char* end = name.data() + name.size();
+    require(name.starts_with(kPrefix) &&
+                std::from_chars(name.data() + kPrefix.size(), end, index).ptr == end && index >= 0,
+            "unknown device '{}': use cpu, cuda or cuda:N", name);
+  }
+  if (const Backend* gpu = gpu_backend(index)) return *gpu;
+  if (name.empty()) return cpu_backend();
+  fail(ANYFP4_DEVICE_ERROR, "device '{}' was asked for, but {}", name,
+       ANYFP4_WITH_CUDA ? "this machine has no NVIDIA GPU" : "anyfp4 was built without CUDA");
+}
+
+}  // namespace anyfp4::core

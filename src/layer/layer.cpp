@@ -1,0 +1,186 @@
+#include "layer/layer.h"
+
+#include "base/error.h"
+#include "format/names.h"
+#include "layer/workspace.h"
+
+namespace anyfp4::core {
+namespace {
+
+void require_array(const char* name, const void* pointer, int64_t alignment) {
+  require(pointer != nullptr, "{} must not be null", name);
+  require(reinterpret_cast<uintptr_t>(pointer) % alignment == 0,
+          "{} must start at a multiple of {} bytes", name, alignment);
+}
+
+void require_stride(const char* name, int64_t stride, int64_t width) {
+  require(stride == 0 || (stride >= width && stride <= kMaxDimension),
+          "{} is {}, but a row has {} elements", name, stride, width);
+}
+
+// The bytes from the first element of a matrix to its last.
+struct Extent {
+  Extent(const void* data, int64_t rows, int64_t stride, int64_t width, int64_t element_bytes)
+      : start(reinterpret_cast<uintptr_t>(data)),
+        end(start + ((rows - 1) * (stride != 0 ? stride : width) + width) * element_bytes) {}
+
+  bool overlaps(const Extent& other) const { return start < other.end && other.start < end; }
+
+  uintptr_t start;
+  uintptr_t end;
+};
+
+GemmStep gemm_of(const Projection& projection, Stage stage, Dtype dtype) {
+  return {.stage = stage,
+          .dtype = dtype,
+          .weights = projection.packed,
+          .outputs = static_cast<int>(projection.shape.rows),
+          .inputs = static_cast<int>(projection.shape.columns)};
+}
+
+}  // namespace
+
+Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout)
+    : backend_(&backend), moe_(spec.moe) {
+  validate(spec);
+  problem_.layout = layout.value_or(default_layout(backend.device()));
+  require((problem_.layout == Layout::kPanel) != backend.device().is_gpu(),
+          "no kernel on {} reads the {} layout", backend.name(), name_of(problem_.layout));
+  problem_.precision = spec.precision;
+
+  const bool gated = spec.down && spec.moe.activation.gated();
+  first_ = pack_projection(backend, problem_.layout, spec.parts,
+                           gated ? Role::kGatedInput : Role::kInput);
+  problem_.first = first_.shape;
+  if (spec.down) {
+    down_ = pack_projection(backend, problem_.layout, {&*spec.down, 1}, Role::kDown);
+    problem_.down = down_.shape;
+    problem_.experts = std::ssize(spec.down->experts);
+  }
+  problem_.scale_span = std::max(first_.scale_span, down_.scale_span);
+}
+
+Problem Layer::problem(int64_t tokens, int64_t top_k, Dtype dtype) const {
+  Problem problem = problem_;
+  problem.tokens = tokens;
+  problem.top_k = problem.is_moe() ? top_k : 1;
+  problem.dtype = dtype;
+  return problem;
+}
+
+size_t Layer::workspace_bytes(int64_t tokens, int64_t top_k) const {
+  return workspace_layout(problem(tokens, top_k, Dtype::kBf16), backend_->device().is_gpu(),
+                          first_.pre_quant_scale != nullptr)
+      .bytes;
+}
+
+void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
+  const bool on_gpu = backend_->device().is_gpu();
+  const int64_t element = bytes_of(call.dtype);
+  require_array("x", call.x, on_gpu ? 16 : element);
+  require_array("out", call.out, element);
+  require_stride("x_stride", call.x_stride, inputs());
+  require_stride("out_stride", call.out_stride, outputs());
+  require(!on_gpu || call.x_stride % 8 == 0,
+          "the rows of x must start at multiples of 16 bytes, but x_stride is {}", call.x_stride);
+  require(call.workspace_bytes >= workspace_bytes, "the workspace has {} bytes; this call needs {}",
+          call.workspace_bytes, workspace_bytes);
+  if (workspace_bytes > 0) require_array("workspace", call.workspace, 16);
+  const Extent x(call.x, call.tokens, call.x_stride, inputs(), element);
+  const Extent out(call.out, call.tokens, call.out_stride, outputs(), element);
+  const Extent workspace(call.workspace, 1, 0, static_cast<int64_t>(workspace_bytes), 1);
+  require(!out.overlaps(x), "out must not overlap x");
+  require(workspace_bytes == 0 || !(workspace.overlaps(x) || workspace.overlaps(out)),
+          "the workspace must not overlap x or out");
+  if (!problem_.is_moe()) return;
+
+  const Routing& routing = call.routing;
+  require(routing.ids_dtype >= Dtype::kInt32, "expert ids must be int32 or int64, not {}",
+          name_of(routing.ids_dtype));
+  require(routing.weights_dtype <= Dtype::kFp32, "expert weights must be floating point, not {}",
+          name_of(routing.weights_dtype));
+  require_array("expert_ids", routing.ids, bytes_of(routing.ids_dtype));
+  require_array("expert_weights", routing.weights, bytes_of(routing.weights_dtype));
+  if (routing.expert_map != nullptr) require_array("expert_map", routing.expert_map, 4);
+}
+
+void Layer::run(const Call& call) const {
+  run(call, select_plan(problem(call.tokens, call.routing.top_k, call.dtype), backend_->device(),
+                        call.kernel));
+}
+
+void Layer::run(const Call& call, const Plan& plan) const {
+  if (call.tokens == 0) return;
+  const Problem batch = problem(call.tokens, call.routing.top_k, call.dtype);
+  const bool on_gpu = backend_->device().is_gpu();
+  const WorkspaceLayout layout = workspace_layout(batch, on_gpu, first_.pre_quant_scale != nullptr);
+  validate_arrays(call, layout.bytes);
+  auto* workspace = static_cast<uint8_t*>(call.workspace);
+  const auto tokens = static_cast<int>(call.tokens);
+  const int64_t out_stride = call.out_stride != 0 ? call.out_stride : outputs();
+
+  GemmStep first = gemm_of(first_, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
+  first.x = call.x;
+  first.x_stride = call.x_stride != 0 ? call.x_stride : inputs();
+  first.schedule = {.slots = static_cast<int>(batch.slots()),
+                    .tile_tokens = plan.tile_tokens,
+                    .tile_count = static_cast<int>(most_tiles(batch, plan.tile_tokens))};
+  if (first_.pre_quant_scale != nullptr || !on_gpu) {
+    backend_->run(InputStep{.x = first.x,
+                            .x_stride = first.x_stride,
+                            .scale = first_.pre_quant_scale,
+                            .out = workspace + layout.input,
+                            .tokens = tokens,
+                            .columns = first.inputs,
+                            .dtype = call.dtype},
+                  call.queue);
+    first.x = workspace + layout.input;
+    first.x_stride = inputs();
+  }
+  if (!batch.is_moe()) {
+    first.out = call.out;
+    first.out_stride = out_stride;
+    backend_->run(first, plan.first, call.queue);
+    return;
+  }
+
+  first.routing = call.routing;
+  first.routing.experts = static_cast<int>(batch.experts);
+  if (tokens > 1) {
+    first.schedule.tiles = reinterpret_cast<TokenTile*>(workspace + layout.tiles);
+    first.schedule.sorted_slots = reinterpret_cast<int*>(workspace + layout.sorted_slots);
+    backend_->run(SortStep{first.routing, first.schedule,
+                           reinterpret_cast<int*>(workspace + layout.counters)},
+                  call.queue);
+  }
+
+  GemmStep down = gemm_of(down_, Stage::kExpertsDown, call.dtype);
+  first.outputs = down.inputs;
+  first.out = workspace + layout.hidden;
+  first.out_stride = down.inputs;
+  first.activation = moe_.activation;
+  first.weights_on_input = moe_.weights_on_input;
+  first.out_scale = down_.pre_quant_scale;
+  backend_->run(first, plan.first, call.queue);
+
+  down.x = first.out;
+  down.x_stride = first.out_stride;
+  down.out = workspace + layout.partials;
+  down.out_stride = down.outputs;
+  down.routing = first.routing;
+  down.schedule = first.schedule;
+  backend_->run(down, plan.down, call.queue);
+
+  backend_->run(SumStep{.routing = first.routing,
+                        .partials = static_cast<const float*>(down.out),
+                        .weighted = !moe_.weights_on_input,
+                        .scale = moe_.routed_scale,
+                        .out = call.out,
+                        .out_stride = out_stride,
+                        .tokens = tokens,
+                        .columns = down.outputs,
+                        .dtype = call.dtype},
+                call.queue);
+}
+
+}  // namespace anyfp4::core

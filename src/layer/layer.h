@@ -1,0 +1,50 @@
+// A linear or MoE layer, packed on a device.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "layer/projection.h"
+#include "plan/planner.h"
+
+namespace anyfp4::core {
+
+struct Call {
+  int64_t tokens = 0;
+  Dtype dtype = Dtype::kBf16;
+  const void* x = nullptr;
+  int64_t x_stride = 0;  // 0 means contiguous
+  void* out = nullptr;
+  int64_t out_stride = 0;
+  Routing routing;  // the layer fills in `experts`
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
+  Queue queue;
+  std::string_view kernel;  // empty lets the planner choose
+};
+
+class Layer {
+ public:
+  Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout = {});
+
+  const Backend& backend() const { return *backend_; }
+  int64_t inputs() const { return problem_.first.columns; }
+  int64_t outputs() const { return problem_.is_moe() ? problem_.down.rows : problem_.first.rows; }
+  size_t packed_bytes() const { return first_.bytes + down_.bytes; }
+
+  Problem problem(int64_t tokens, int64_t top_k, Dtype dtype) const;
+  size_t workspace_bytes(int64_t tokens, int64_t top_k) const;
+  void run(const Call& call) const;
+  void run(const Call& call, const Plan& plan) const;
+
+ private:
+  void validate_arrays(const Call& call, size_t workspace_bytes) const;
+
+  const Backend* backend_;
+  MoeOptions moe_;
+  Projection first_;
+  Projection down_;
+  Problem problem_;
+};
+
+}  // namespace anyfp4::core

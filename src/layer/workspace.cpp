@@ -1,0 +1,30 @@
+#include "layer/workspace.h"
+
+#include <utility>
+
+#include "layer/steps.h"
+
+namespace anyfp4::core {
+
+WorkspaceLayout workspace_layout(const Problem& problem, bool on_gpu, bool scales_input) {
+  validate_batch(problem);
+  WorkspaceLayout layout;
+  if (problem.tokens == 0) return layout;
+  const auto take = [&](size_t count, size_t element_bytes) {
+    return std::exchange(layout.bytes, layout.bytes + round_up(count * element_bytes, size_t{128}));
+  };
+  const size_t activation_bytes = on_gpu ? 2 : sizeof(float);
+  if (scales_input || !on_gpu) {
+    layout.input = take(problem.tokens * problem.first.columns, activation_bytes);
+  }
+  if (problem.is_moe()) {
+    layout.tiles = take(problem.slots(), sizeof(TokenTile));
+    layout.sorted_slots = take(problem.slots(), sizeof(int));
+    layout.counters = take(problem.experts, sizeof(int));
+    layout.hidden = take(problem.slots() * problem.down.columns, activation_bytes);
+    layout.partials = take(problem.slots() * problem.down.rows, sizeof(float));
+  }
+  return layout;
+}
+
+}  // namespace anyfp4::core

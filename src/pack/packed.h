@@ -1,0 +1,54 @@
+// The packed weights of one GEMM: W = code x stored scale x row scale.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "format/numbers.h"
+#include "pack/layout.h"
+
+namespace anyfp4::core {
+
+// How a block's scale is stored. No choice changes a weight.
+enum class ScaleCode {
+  // NVFP4, as given.
+  kE4M3,
+  // NVFP4, with the unused sign bit spent on a fifth exponent bit (bias 22). No subnormals remain,
+  // so a shift turns the byte into a BF16 or FP16. A block of scale zero has its codes zeroed.
+  kE5M3,
+  // MXFP4, divided by the row's largest scale, which the row scale makes up for.
+  kE8M0,
+};
+
+constexpr ScaleCode scale_code(Format format, Layout layout) {
+  if (format == Format::kMxfp4) return ScaleCode::kE8M0;
+  return layout == Layout::kBlackwell ? ScaleCode::kE4M3 : ScaleCode::kE5M3;
+}
+
+constexpr uint32_t kE5M3ToFp32 = (127U - 22) << 23;
+
+ANYFP4_HOST_DEVICE inline float stored_scale_value(ScaleCode code, uint32_t byte) {
+  if (code == ScaleCode::kE5M3) return std::bit_cast<float>((byte << 20) + kE5M3ToFp32);
+  return scale_value(code == ScaleCode::kE8M0 ? Format::kMxfp4 : Format::kNvfp4, byte);
+}
+
+// A layer's *scale span* is the most that an MXFP4 row's stored scales lie below 1, in powers of
+// two. This value stands for a row whose scales had to be left as they were.
+constexpr int kUnboundedSpan = 255;
+
+struct Packed {
+  uint8_t* data = nullptr;      // [experts, expert_bytes]
+  float* row_scales = nullptr;  // [experts, geometry.rows]
+  float* bias = nullptr;        // [experts, geometry.rows], or null
+  Geometry geometry;
+  int64_t expert_bytes = 0;  // geometry.bytes(), whose division is slow on a GPU
+  Layout layout = Layout::kTiled;
+  ScaleCode scale_code = ScaleCode::kE5M3;
+
+  constexpr uint8_t* expert_data(int expert) const { return data + expert * expert_bytes; }
+  constexpr int64_t row_index(int expert, int row) const {
+    return int64_t{expert} * geometry.rows + row;
+  }
+};
+
+}  // namespace anyfp4::core

@@ -1,0 +1,86 @@
+#include "plan/cost.h"
+
+#include <cmath>
+
+namespace anyfp4::core {
+namespace {
+
+// Fitted to an H100's times for every kernel, on 12 linear and 5 MoE layers at 1 to 8192 tokens.
+// The cycles are those of one of an SM's four schedulers.
+constexpr double kCyclesPerUs = 1750;
+constexpr double kDecodeCycles = 104;   // to fetch and decode 16 x 64 weights
+constexpr double kWarpCycles = 120;     // to start and end a warp
+constexpr double kOutputCycles = 15;    // for each sum that a thread passes through the epilogue
+constexpr double kLatencyCycles = 290;  // of a load, which a pipeline divides among its stages
+constexpr double kL2OverMemory = 6;
+
+// The driver takes this much shared memory for each block.
+constexpr int kReservedSharedBytes = 1024;
+
+double blocks_of(const Launch& launch, const WeightShape& shape, const Load& load) {
+  return static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
+}
+
+}  // namespace
+
+Load expected_load(const Problem& problem, int tile_tokens) {
+  const auto slots = static_cast<double>(problem.slots());
+  if (!problem.is_moe()) return {tile_tokens, slots, 1, std::ceil(slots / tile_tokens)};
+  const auto experts = static_cast<double>(problem.experts);
+  const double chosen = std::min(static_cast<double>(problem.top_k) / experts, 1.0);
+  // One token's count is exact, and must not round up to an extra block.
+  const double active =
+      problem.tokens == 1 ? slots : experts * (1 - std::pow(1 - chosen, problem.tokens));
+  // An expert with more tokens than a tile leaves, on average, half a tile empty.
+  const double overflowing = (slots + active * (tile_tokens - 1) / 2) / tile_tokens;
+  return {tile_tokens, slots, active,
+          problem.tokens <= tile_tokens ? active : std::max(active, overflowing)};
+}
+
+double estimate_us(const Launch& launch, const WeightShape& shape, const Load& load,
+                   const Device& device) {
+  const Kernel& kernel = *launch.kernel;
+  const bool decode = kernel.family == Family::kDecode;
+  const int step_columns = decode ? kDecodeStepColumns : kPrefillStepColumns;
+  const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns * launch.k_warps));
+  const double blocks = blocks_of(launch, shape, load);
+
+  // Instructions. mma.sync and other work hardly overlap on an H100, so their cycles add.
+  const double mma_cycles =
+      2 * 16 * 8 * 16 * 4 * kCyclesPerUs * device.sm_count / device.flops_per_us;
+  const double tile_cycles = kDecodeCycles + 4 * ceil_div(kernel.tokens, 8) * mma_cycles;
+  const double tokens = std::min<double>(load.tile_tokens, load.slots / load.tiles);
+  const double warp_cycles = steps * kernel.strips * step_columns / 64 * tile_cycles + kWarpCycles +
+                             kOutputCycles * kernel.strips * kStripRows * tokens / 32;
+  const double warps = std::ceil(blocks / device.sm_count) * launch.row_warps * launch.k_warps;
+  const double issue_us = std::ceil(warps / 4) * warp_cycles / kCyclesPerUs;
+
+  // Bytes. Decode's x comes through L1.
+  const auto weight_bytes = static_cast<double>(shape.stored_bytes());
+  const double memory_us = load.experts * weight_bytes / device.bytes_per_us;
+  const double x_bytes = decode ? 0 : blocks * tokens * 2 * static_cast<double>(shape.columns);
+  const double l2_us =
+      (load.tiles * weight_bytes + x_bytes) / (kL2OverMemory * device.bytes_per_us);
+
+  // The 4-norm is close to the largest limit, but counts one that is nearly as large. The last
+  // blocks then run with too few others to hide their loads.
+  const auto fourth = [](double us) { return us * us * us * us; };
+  return std::sqrt(std::sqrt(fourth(issue_us) + fourth(memory_us) + fourth(l2_us))) +
+         steps * kLatencyCycles / kernel.stages / kCyclesPerUs;
+}
+
+// With dependent launch, blocks go wherever the previous kernel first leaves room. If an SM holds
+// more than its share of a grid, but not two grids' shares, the first SMs to come free take too
+// many: that cost up to 45% on an H100. Holding each to its share avoids it.
+int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,
+                       const Device& device) {
+  const int needed = shared_bytes(launch, load.tile_tokens) + kReservedSharedBytes;
+  const int capacity =
+      std::min({device.shared_bytes_per_sm / needed, device.threads_per_sm / launch.threads(),
+                65536 / (launch.kernel->registers * launch.threads())});
+  const double share = std::ceil(blocks_of(launch, shape, load) / device.sm_count);
+  if (device.capability < 90 || capacity <= share || capacity >= 2 * share) return 0;
+  return device.shared_bytes_per_sm / static_cast<int>(share + 1) + 128 - needed;
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,85 @@
+#include "plan/device.h"
+
+#include <regex>
+#include <vector>
+
+#include "base/error.h"
+
+namespace anyfp4::core {
+namespace {
+
+Device gpu(const char* name, int capability, int sm_count, int shared_kib, int threads_per_sm,
+           double gigabytes_per_second, double teraflops) {
+  return {.name = name,
+          .capability = capability,
+          .sm_count = sm_count,
+          .shared_bytes_per_block = shared_kib * 1024,
+          .shared_bytes_per_sm = (shared_kib + 1) * 1024,
+          .threads_per_sm = threads_per_sm,
+          .bytes_per_us = gigabytes_per_second * 1e3,
+          .flops_per_us = teraflops * 1e6};
+}
+
+// One product for each supported compute capability.
+const std::vector<Device>& known_gpus() {
+  // Rates are from data sheets, except that mma.sync reaches only part of the peak on GPUs whose
+  // tensor cores are built for wgmma or tcgen05: those get the H100's rate per SM and clock.
+  static const std::vector<Device> gpus = {
+      gpu("A100", 80, 108, 163, 2048, 2039, 312),
+      gpu("RTX 3090", 86, 82, 99, 1536, 936, 71),
+      gpu("Jetson AGX Orin", 87, 16, 163, 1536, 205, 43),
+      gpu("RTX 4090", 89, 128, 99, 1536, 1008, 165),
+      gpu("H100", 90, 132, 227, 2048, 3350, 620),
+      gpu("B200", 100, 148, 227, 2048, 7700, 700),
+      gpu("B300", 103, 148, 227, 2048, 8000, 700),
+      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 273, 80),
+      gpu("RTX PRO 6000", 120, 188, 99, 1536, 1792, 504),
+      gpu("DGX Spark", 121, 48, 99, 1536, 273, 125),
+  };
+  return gpus;
+}
+
+}  // namespace
+
+Device describe_gpu(int capability, std::string_view built_images) {
+  Device device = known_gpus().front();
+  for (const Device& known : known_gpus()) {
+    if (known.capability <= capability) device = known;
+  }
+  if (device.capability != capability) device.name = "unknown GPU";
+  device.capability = capability;
+  device.image = image_for(capability, built_images);
+  device.image_is_built = !device.image.empty();
+  if (!device.image_is_built) device.image = image_for(capability, ANYFP4_ALL_IMAGES);
+  return device;
+}
+
+Device describe_device(std::string_view name) {
+  if (name == "cpu") return {.name = "CPU", .image = "host"};
+  std::match_results<std::string_view::const_iterator> match;
+  require(std::regex_match(name.begin(), name.end(), match,
+                           std::regex(R"((?:sm_?)?([1-9]\d?)\.?(\d)[af]?)", std::regex::icase)),
+          "unknown GPU '{}': name a compute capability, such as sm_120, or cpu", name);
+  return describe_gpu(std::stoi(match[1]) * 10 + std::stoi(match[2]));
+}
+
+std::string image_for(int capability, std::string_view images) {
+  std::string cubin;
+  std::string ptx;
+  const std::regex pattern(R"((sm|compute)_(\d+)([af]?))");
+  using Matches = std::regex_iterator<std::string_view::const_iterator>;
+  for (Matches match(images.begin(), images.end(), pattern); match != Matches(); ++match) {
+    const int target = std::stoi((*match)[2]);
+    if (target > capability || ((*match)[3] == "a" && target != capability)) continue;
+    if ((*match)[1] == "compute") {
+      ptx = match->str();
+    } else if (target == capability ||
+               (target / 10 == capability / 10 && capability != 87 && target != 87)) {
+      // A cubin serves later GPUs of its major version, but Orin (8.7) stands apart.
+      cubin = match->str();
+    }
+  }
+  return cubin.empty() ? ptx : cubin;
+}
+
+}  // namespace anyfp4::core

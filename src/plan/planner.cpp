@@ -1,0 +1,140 @@
+#include "plan/planner.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <vector>
+
+#include "plan/cost.h"
+
+namespace anyfp4::core {
+namespace {
+
+// The widest scale span whose weights the 16-bit kernels hold. FP16's subnormals end 24 binades
+// down. BF16 reaches further, but its products must also stay clear of FP32's subnormals.
+constexpr int kWidestFp16Span = 24;
+constexpr int kWidestBf16Span = 64;
+
+Launch smallest_launch(const Kernel& kernel) {
+  if (kernel.family == Family::kDecode) return {&kernel, 4, 1};
+  return {&kernel, kernel.row_warps, kernel.k_warps};
+}
+
+bool fits(const Launch& launch, int tile_tokens, const Device& device) {
+  return shared_bytes(launch, tile_tokens) <=
+         std::min(device.shared_bytes_per_block, kPortableSharedBytes);
+}
+
+// Splits K until the GPU is full and no warp runs long, since the last to finish run alone. On an
+// H100 this is within 2% of the best arrangement, on average.
+Launch arrange_decode(const Kernel& kernel, const WeightShape& shape, const Load& load,
+                      const Device& device) {
+  constexpr int kStripsThatFillAnSm = 24;
+  constexpr int kMostSplits = 16;
+  const int64_t most_steps = 8 * kernel.strips;
+  const int64_t steps = ceil_div(shape.columns, kDecodeStepColumns);
+  const double strips = static_cast<double>(ceil_div(shape.rows, kStripRows)) * load.tiles;
+  Launch launch = smallest_launch(kernel);
+  while (launch.k_warps < kMostSplits) {
+    const Launch finer{&kernel, ceil_div(launch.row_warps, 2), 2 * launch.k_warps};
+    const bool has_room =
+        steps >= finer.k_warps && strips * finer.k_warps <= kStripsThatFillAnSm * device.sm_count;
+    const bool runs_long = steps > most_steps * launch.k_warps;
+    if (!(has_room || runs_long) || !fits(finer, load.tile_tokens, device)) break;
+    launch = finer;
+  }
+  return launch;
+}
+
+// Adds the launch's estimate to `total_us`.
+Launch arrange(const Kernel& kernel, const WeightShape& shape, const Load& load,
+               const Device& device, double& total_us) {
+  Launch launch = kernel.family == Family::kDecode ? arrange_decode(kernel, shape, load, device)
+                                                   : smallest_launch(kernel);
+  launch.spare_shared_bytes = spare_shared_bytes(launch, shape, load, device);
+  total_us += estimate_us(launch, shape, load, device);
+  return launch;
+}
+
+const Kernel& find_kernel(std::string_view name) {
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.name == name) return kernel;
+  }
+  std::vector<const char*> names;
+  names.reserve(kKernels.size());
+  for (const Kernel& kernel : kKernels) names.push_back(kernel.name);
+  fail(ANYFP4_INVALID_ARGUMENT, "unknown kernel '{}': use one of {}", name, fmt::join(names, ", "));
+}
+
+const Kernel& last_resort(const Device& device) {
+  static_assert(kKernels.front().family == Family::kCpu);
+  static_assert(kKernels.back().family == Family::kScalar);
+  return device.is_gpu() ? kKernels.back() : kKernels.front();
+}
+
+}  // namespace
+
+const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device) {
+  if (problem.dtype > Dtype::kFp32) return "activations must be floating point";
+  if (kernel.family == Family::kCpu) return device.is_gpu() ? "it runs on the CPU" : nullptr;
+  if (!device.is_gpu()) return "it runs on a GPU";
+  if (device.capability < 80) return "the GPU must be sm_80 or later";
+  if (problem.dtype == Dtype::kFp32) return "GPUs take BF16 or FP16 activations, not FP32";
+  if (!fits(smallest_launch(kernel), kernel.tokens, device)) {
+    return "it needs more shared memory than the GPU gives a block";
+  }
+  if (kernel.family == Family::kScalar) return nullptr;
+  if (problem.scale_span > kWidestBf16Span) {
+    return "a row's scales lie more than 2^64 apart, or leave FP32's range with the global scale";
+  }
+  if (problem.dtype == Dtype::kFp16 && problem.scale_span > kWidestFp16Span) {
+    return "a row's scales lie more than 2^24 apart, which FP16 weights can't hold";
+  }
+  return nullptr;
+}
+
+const char* drawback(const Kernel& kernel, const Problem& problem) {
+  if (kernel.family == Family::kScalar)
+    return "it is only for layers that no other kernel can hold";
+  if (kernel.family != Family::kDecode) return nullptr;
+  // The model doesn't see what sets the two apart: more warps to an SM, and fewer copies of x.
+  constexpr int kFewest = 2;
+  if (kernel.tokens == kFewest && problem.tokens > kFewest) return "it is for one or two tokens";
+  if (kernel.tokens > kFewest && problem.tokens <= kFewest) return "it is for over two tokens";
+  return nullptr;
+}
+
+Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device) {
+  Plan plan{.first = smallest_launch(kernel),
+            .down = smallest_launch(kernel),
+            .tile_tokens = static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens))};
+  if (&kernel == &last_resort(device)) {
+    plan.estimated_us = INFINITY;
+  } else if (problem.tokens > 0) {
+    const Load load = expected_load(problem, plan.tile_tokens);
+    plan.first = arrange(kernel, problem.first, load, device, plan.estimated_us);
+    if (problem.is_moe()) {
+      plan.down = arrange(kernel, problem.down, load, device, plan.estimated_us);
+    }
+  }
+  return plan;
+}
+
+Plan select_plan(const Problem& problem, const Device& device, std::string_view forced) {
+  validate_batch(problem);
+  const Kernel& first_choice = forced.empty() ? last_resort(device) : find_kernel(forced);
+  const char* reason = refusal(first_choice, problem, device);
+  require(reason == nullptr, "{} {} run this on {}: {}", forced.empty() ? "no kernel" : forced,
+          forced.empty() ? "can" : "can't", device.name, reason);
+  Plan best = plan_for(first_choice, problem, device);
+  if (!forced.empty()) return best;
+  for (const Kernel& kernel : kKernels) {
+    if (refusal(kernel, problem, device) != nullptr || drawback(kernel, problem) != nullptr)
+      continue;
+    const Plan plan = plan_for(kernel, problem, device);
+    if (plan.estimated_us < best.estimated_us) best = plan;
+  }
+  return best;
+}
+
+}  // namespace anyfp4::core

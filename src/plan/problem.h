@@ -1,0 +1,52 @@
+// One call of one layer, as far as choosing its kernels is concerned.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/error.h"
+#include "base/math.h"
+#include "format/weight.h"
+
+namespace anyfp4::core {
+
+struct Problem {
+  WeightShape first;    // a linear layer, or an expert's gate and up together
+  WeightShape down;     // MoE only
+  int64_t experts = 0;  // 0 for a linear layer
+  Layout layout = Layout::kTiled;
+  int scale_span = 0;  // see pack/packed.h
+  Precision precision = Precision::kA16;
+
+  int64_t tokens = 0;
+  int64_t top_k = 1;
+  Dtype dtype = Dtype::kBf16;
+
+  bool is_moe() const { return experts > 0; }
+  int64_t slots() const { return tokens * top_k; }
+  int64_t stored_bytes() const {
+    return first.stored_bytes() + down.stored_bytes();
+  }  // an expert's
+  int64_t products_per_token() const {
+    return top_k * (first.rows * first.columns + down.rows * down.columns);
+  }
+};
+
+inline void validate_batch(const Problem& problem) {
+  require(problem.tokens >= 0, "tokens must not be negative, but is {}", problem.tokens);
+  require(problem.top_k >= 1 && problem.top_k <= kMaxDimension, "top_k must be 1 to {}, not {}",
+          kMaxDimension, problem.top_k);
+  require(problem.tokens <= kMaxDimension / problem.top_k,
+          "{} tokens x top_k {} is more than a call's limit of {}", problem.tokens, problem.top_k,
+          kMaxDimension);
+}
+
+// The most token tiles that any routing can make: each expert leaves at most one tile part full.
+inline int64_t most_tiles(const Problem& problem, int tile_tokens) {
+  if (!problem.is_moe()) return ceil_div(problem.tokens, tile_tokens);
+  if (problem.tokens == 1) return problem.top_k;
+  const int64_t part_full = std::min(problem.experts, problem.slots());
+  return part_full + (problem.slots() - part_full) / tile_tokens;
+}
+
+}  // namespace anyfp4::core
