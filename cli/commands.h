@@ -1,0 +1,58 @@
+// The commands, apart from their argument parsing. Each returns the exit status.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/names.h"
+
+namespace anyfp4::cli {
+
+constexpr int kSuccess = 0;
+constexpr int kFailedCheck = 1;
+constexpr int kBadInput = 2;
+
+// An option that wasn't given is empty.
+template <typename Enum>
+std::optional<Enum> parse_option(const char* what, const std::string& text) {
+  if (text.empty()) return {};
+  return core::parse<Enum>(what, text);
+}
+
+struct PlanOptions {
+  std::string path;
+  std::string gpu;
+  std::string precision;
+  std::vector<int64_t> tokens;
+  int64_t tensor_parallel = 1;
+  bool why = false;
+  bool json = false;
+};
+
+int plan(const PlanOptions& options);
+
+// What `check` and `bench` share.
+struct RunOptions {
+  std::string device;
+  std::string dtype = "bf16";
+  std::string kernel;
+  std::string layout;
+  std::string precision;
+  std::vector<int64_t> tokens;
+  bool json = false;
+};
+
+int check(const std::string& path, const RunOptions& options);
+
+struct BenchOptions {
+  RunOptions run;
+  std::string preset;
+  std::vector<std::string> linear;
+  std::vector<std::string> moe;
+  std::vector<std::string> formats;
+};
+
+int bench(const BenchOptions& options);
+
+}  // namespace anyfp4::cli

@@ -1,0 +1,88 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "commands.h"
+#include "output.h"
+
+namespace anyfp4::cli {
+namespace {
+
+void add_tokens(CLI::App& command, std::vector<int64_t>& tokens, const std::string& usual) {
+  command.add_option("--tokens", tokens, "Batch sizes, with commas (default: " + usual + ")")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, 1 << 30).description(""));
+}
+
+void add_run_options(CLI::App& command, RunOptions& options, const std::string& usual_tokens) {
+  command.add_option("--device", options.device,
+                     "cpu, cuda or cuda:N (default: the GPU if there is one)");
+  add_tokens(command, options.tokens, usual_tokens);
+  command.add_option("--dtype", options.dtype, "bf16 (default), fp16, or on the CPU fp32");
+  command.add_option("--precision", options.precision, "The lowest allowed: a16, a8 or a4");
+  command.add_option("--kernel", options.kernel, "Force a kernel by name");
+  command.add_option("--layout", options.layout, "Force a GPU layout: tiled or blackwell");
+  command.add_flag("--json", options.json, "Print JSON");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("FP4 linear and mixture-of-experts layers on any NVIDIA GPU or a CPU", "anyfp4");
+  app.set_version_flag("--version", "anyfp4 " ANYFP4_VERSION);
+  app.require_subcommand(1);
+
+  PlanOptions plan_options;
+  CLI::App& plan_command =
+      *app.add_subcommand("plan", "Show a model's kernels and memory; needs no weights and no GPU");
+  plan_command.add_option("path", plan_options.path, "The checkpoint's folder")->required();
+  plan_command.add_option("--gpu", plan_options.gpu,
+                          "Such as sm_120, or cpu (default: this machine's device)");
+  plan_command.add_option("--precision", plan_options.precision,
+                          "a16, a8 or a4 (default: what the checkpoint declares)");
+  add_tokens(plan_command, plan_options.tokens, "1,4096");
+  plan_command.add_option("--tp", plan_options.tensor_parallel, "Tensor-parallel ranks");
+  plan_command.add_flag("--why", plan_options.why, "Say why each other kernel was passed over");
+  plan_command.add_flag("--json", plan_options.json, "Print JSON");
+
+  std::string check_path;
+  RunOptions check_options;
+  CLI::App& check_command = *app.add_subcommand(
+      "check", "Run a checkpoint's FP4 layers, compare them with the reference, and time them");
+  check_command.add_option("path", check_path, "The checkpoint's folder")->required();
+  add_run_options(check_command, check_options, "1,16,200");
+
+  BenchOptions bench_options;
+  CLI::App& bench_command =
+      *app.add_subcommand("bench", "Time random layers against the floor of this device");
+  auto* preset = bench_command.add_option("--preset", bench_options.preset,
+                                          "h100: the cells of bench/h100.csv");
+  preset->check(CLI::IsMember({"h100"}));
+  bench_command.add_option("--linear", bench_options.linear, "NxK (default: 4096x4096)")
+      ->excludes(preset);
+  bench_command.add_option("--moe", bench_options.moe, "H,I,experts,top-k[,activation]")
+      ->excludes(preset);
+  bench_command.add_option("--format", bench_options.formats, "nvfp4 or mxfp4 (default: both)")
+      ->delimiter(',');
+  add_run_options(bench_command, bench_options.run, "1,16,256");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? kSuccess : kBadInput;
+  }
+  if (plan_command) return plan(plan_options);
+  return check_command ? check(check_path, check_options) : bench(bench_options);
+}
+
+}  // namespace
+}  // namespace anyfp4::cli
+
+int main(int argc, char** argv) {
+  try {
+    return anyfp4::cli::run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("anyfp4: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "anyfp4: %s\n", anyfp4::cli::printable(error.what()).c_str());
+  }
+  return anyfp4::cli::kBadInput;
+}

@@ -1,0 +1,86 @@
+#include <set>
+
+#include "commands.h"
+#include "layer/backend.h"
+#include "output.h"
+#include "plan/model.h"
+
+namespace anyfp4::cli {
+namespace {
+
+using core::Report;
+
+void print_reasons(const Report& layer) {
+  for (const Report& plan : layer["plans"]) {
+    fmt::print("\n{}, {} token(s): {}\n", printable(layer["name"].get<std::string>()),
+               plan["tokens"].get<int64_t>(), plan["kernel"].get<std::string>());
+    for (const auto& [kernel, reason] : plan["rejected"].items()) {
+      fmt::print("  not {}: {}\n", kernel, reason.get<std::string>());
+    }
+  }
+}
+
+void print_plan(const Report& report, const std::vector<int64_t>& tokens) {
+  const std::string device = report["device"];
+  fmt::print("{} checkpoint, read from its {}, on {}\n\n", report["dialect"].get<std::string>(),
+             report["source"].get<std::string>(),
+             report["capability"] == 0
+                 ? device
+                 : fmt::format("{} (sm_{}, image {})", device, report["capability"].get<int>(),
+                               report["image"].get<std::string>()));
+
+  std::vector<Row> rows = {{"layer", "format", "allows", "shape"}};
+  for (const int64_t count : tokens) {
+    rows[0].push_back(fmt::format("{} token{}", count, count == 1 ? "" : "s"));
+  }
+  const size_t first_number = rows[0].size();
+  rows[0].insert(rows[0].end(), {"count", "each"});
+  std::set<std::string> notes;
+  for (const Report& layer : report["layers"]) {
+    Row row = {layer["name"], format_format(layer), layer["precision"], format_shape(layer)};
+    for (const Report& plan : layer["plans"]) {
+      row.push_back(plan["kernel"]);
+      for (const std::string note : plan["notes"]) notes.insert(note);
+    }
+    row.insert(row.end(), {layer["count"].dump(), format_bytes(layer["packed_bytes"])});
+    rows.push_back(row);
+  }
+  print_table(rows, first_number);
+
+  if (!report["not_fp4"].empty()) {
+    rows = {{"left to the engine", "stored as", "count"}};
+    for (const Report& layer : report["not_fp4"]) {
+      rows.push_back({layer["name"], layer["format"], layer["count"].dump()});
+    }
+    fmt::print("\n");
+    print_table(rows, 2);
+  }
+  fmt::print("\nFP4 weights: {}{}. Workspace, shared by all layers: {}.\n",
+             format_bytes(report["packed_bytes"]),
+             report["tensor_parallel"] == 1 ? "" : " on the largest rank",
+             format_bytes(report["workspace_bytes"]));
+  for (const std::string& note : notes) fmt::print("Note: {}.\n", note);
+}
+
+}  // namespace
+
+int plan(const PlanOptions& options) {
+  core::ModelPlanOptions model{
+      .precision = parse_option<core::Precision>("precision", options.precision),
+      .tensor_parallel = options.tensor_parallel};
+  if (!options.tokens.empty()) model.tokens = options.tokens;
+  const core::Device device =
+      options.gpu.empty() ? core::find_backend("").device() : core::describe_device(options.gpu);
+  const Report report = core::plan_model(options.path, device, model);
+  if (options.json) {
+    fmt::print("{}\n", core::dump(report, 2));
+    return kSuccess;
+  }
+  print_plan(report, model.tokens);
+  if (options.why) {
+    for (const Report& layer : report["layers"]) print_reasons(layer);
+  }
+  return kSuccess;
+}
+
+}  // namespace anyfp4::cli

@@ -1,0 +1,127 @@
+// A C++ wrapper of the C API: handles that own, and exceptions for statuses.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "anyfp4/anyfp4.h"
+
+namespace anyfp4 {
+
+class Error : public std::runtime_error {
+ public:
+  Error(anyfp4_status status, const char* message) : std::runtime_error(message), status_(status) {}
+  anyfp4_status status() const { return status_; }
+
+ private:
+  anyfp4_status status_;
+};
+
+// One of the C API's structs, with its size set and every other field at its default.
+template <typename Struct>
+struct Sized : Struct {
+  Sized() : Struct{} { this->size = sizeof(Struct); }
+};
+
+using Weight = Sized<anyfp4_weight>;
+using LayerOptions = Sized<anyfp4_layer_options>;
+using MoeOptions = Sized<anyfp4_moe_options>;
+using PlanOptions = Sized<anyfp4_plan_options>;
+using LayerInfo = Sized<anyfp4_layer_info>;
+using Call = Sized<anyfp4_call>;
+
+namespace detail {
+
+// Calls a function of the C API whose last parameter is its result.
+template <typename Result, typename Function, typename... Args>
+Result result_of(Function function, Args... args) {
+  Result result{};
+  const anyfp4_status status = function(args..., &result);
+  if (status != ANYFP4_OK) throw Error(status, anyfp4_last_error());
+  return result;
+}
+
+}  // namespace detail
+
+class Layer {
+ public:
+  // Takes ownership.
+  explicit Layer(anyfp4_layer* handle) : handle_(handle, anyfp4_layer_destroy) {}
+
+  // The weights are fused along N.
+  static Layer linear(const std::vector<Weight>& weights, const LayerOptions& options = {}) {
+    std::vector<const anyfp4_weight*> pointers;
+    pointers.reserve(weights.size());
+    for (const Weight& weight : weights) pointers.push_back(&weight);
+    return Layer(detail::result_of<anyfp4_layer*>(anyfp4_linear_create, pointers.data(),
+                                                  pointers.size(), &options));
+  }
+
+  // `gate` is null for an ungated activation.
+  static Layer moe(const Weight* gate, const Weight& up, const Weight& down,
+                   const MoeOptions& moe_options = {}, const LayerOptions& options = {}) {
+    return Layer(detail::result_of<anyfp4_layer*>(anyfp4_moe_create, gate, &up, &down, &moe_options,
+                                                  &options));
+  }
+
+  LayerInfo info() const { return detail::result_of<LayerInfo>(anyfp4_layer_get_info, handle()); }
+
+  size_t workspace_bytes(int64_t tokens, int64_t top_k = 1) const {
+    return detail::result_of<size_t>(anyfp4_layer_workspace_bytes, handle(), tokens, top_k);
+  }
+
+  void run(const Call& call) const {
+    const anyfp4_status status = anyfp4_layer_run(handle(), &call);
+    if (status != ANYFP4_OK) throw Error(status, anyfp4_last_error());
+  }
+
+  // As JSON.
+  std::string plan(const Call& call) const {
+    return detail::result_of<const char*>(anyfp4_layer_plan, handle(), &call);
+  }
+
+  const anyfp4_layer* handle() const { return handle_.get(); }
+
+ private:
+  std::unique_ptr<anyfp4_layer, void (*)(anyfp4_layer*)> handle_;
+};
+
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::string& folder)
+      : handle_(detail::result_of<anyfp4_checkpoint*>(anyfp4_checkpoint_open, folder.c_str()),
+                anyfp4_checkpoint_close) {}
+
+  // As JSON.
+  std::string describe() const {
+    return detail::result_of<const char*>(anyfp4_checkpoint_describe, handle());
+  }
+
+  // The modules are fused along N.
+  Layer linear(const std::vector<std::string>& names, const LayerOptions& options = {}) const {
+    std::vector<const char*> pointers;
+    pointers.reserve(names.size());
+    for (const std::string& name : names) pointers.push_back(name.c_str());
+    return Layer(detail::result_of<anyfp4_layer*>(anyfp4_checkpoint_linear, handle(),
+                                                  pointers.data(), pointers.size(), &options));
+  }
+
+  Layer moe(const std::string& name, const LayerOptions& options = {}) const {
+    return Layer(
+        detail::result_of<anyfp4_layer*>(anyfp4_checkpoint_moe, handle(), name.c_str(), &options));
+  }
+
+  const anyfp4_checkpoint* handle() const { return handle_.get(); }
+
+ private:
+  std::unique_ptr<anyfp4_checkpoint, void (*)(anyfp4_checkpoint*)> handle_;
+};
+
+// As JSON.
+inline std::string plan_model(const std::string& folder, const PlanOptions& options = {}) {
+  return detail::result_of<const char*>(anyfp4_plan_model, folder.c_str(), &options);
+}
+
+}  // namespace anyfp4

@@ -1,0 +1,70 @@
+# The library's insides, which the command line and the tests use directly.
+add_library(anyfp4_core STATIC
+  checkpoint/architectures.cpp
+  checkpoint/checkpoint.cpp
+  checkpoint/compressed_tensors.cpp
+  checkpoint/config.cpp
+  checkpoint/deepseek_v4.cpp
+  checkpoint/dialects.cpp
+  checkpoint/files.cpp
+  checkpoint/gpt_oss.cpp
+  checkpoint/modelopt.cpp
+  checkpoint/safetensors.cpp
+  checkpoint/scanner.cpp
+  cpu/backend.cpp
+  cpu/panel.cpp
+  format/weight.cpp
+  layer/backend.cpp
+  layer/layer.cpp
+  layer/projection.cpp
+  layer/workspace.cpp
+  plan/cost.cpp
+  plan/device.cpp
+  plan/explain.cpp
+  plan/model.cpp
+  plan/planner.cpp)
+target_include_directories(anyfp4_core PUBLIC . ${PROJECT_SOURCE_DIR}/include)
+list(JOIN ANYFP4_BUILT_IMAGES "+" built_images)
+list(JOIN ANYFP4_ALL_IMAGES "+" all_images)
+target_compile_definitions(anyfp4_core PUBLIC
+  ANYFP4_WITH_CUDA=${ANYFP4_WITH_CUDA}
+  ANYFP4_BUILT_IMAGES="${built_images}"
+  ANYFP4_ALL_IMAGES="${all_images}"
+  ANYFP4_VERSION="${PROJECT_VERSION}")
+target_link_libraries(anyfp4_core PUBLIC
+  fmt::fmt-header-only hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+# The kernel keeps vectors of at least 16 bytes in arrays, so it can use neither Highway's one-lane
+# fallback nor the instruction sets whose vectors have no size.
+set_source_files_properties(cpu/panel.cpp PROPERTIES COMPILE_DEFINITIONS
+  "HWY_BROKEN_EMU128=0;HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+
+# What users link. The version script also hides the static CUDA runtime and C++ templates.
+add_library(anyfp4 SHARED api.cpp)
+add_library(anyfp4::anyfp4 ALIAS anyfp4)
+target_include_directories(anyfp4 PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(anyfp4 PRIVATE anyfp4_core)
+target_link_options(anyfp4 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+# Random layers, the reference and timing.
+add_library(anyfp4_harness STATIC
+  format/reference.cpp
+  harness/benchmark.cpp
+  harness/synthetic.cpp
+  harness/timing.cpp
+  harness/trial.cpp)
+target_link_libraries(anyfp4_harness PUBLIC anyfp4_core)
+
+if(ANYFP4_WITH_CUDA)
+  target_sources(anyfp4_core PRIVATE cuda/backend.cpp cuda/pack.cu cuda/rows.cu cuda/sort.cu)
+  target_link_libraries(anyfp4_core PUBLIC CUDA::cudart_static)
+  target_sources(anyfp4_harness PRIVATE harness/ceilings.cu)
+  foreach(layout Tiled Blackwell)
+    foreach(block 16 32)
+      set(gemms anyfp4_gemms_${layout}_${block})
+      add_library(${gemms} OBJECT cuda/sm80/gemms.cu)
+      target_include_directories(${gemms} PRIVATE .)
+      target_compile_definitions(${gemms} PRIVATE ANYFP4_LAYOUT=${layout}Layout ANYFP4_BLOCK=${block})
+      target_sources(anyfp4_core PRIVATE $<TARGET_OBJECTS:${gemms}>)
+    endforeach()
+  endforeach()
+endif()

@@ -1,0 +1,214 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+namespace anyfp4::core {
+namespace {
+
+constexpr size_t kGate = 0;
+constexpr size_t kUp = 1;
+constexpr size_t kDown = 2;
+constexpr std::array<const char*, 3> kRoleNames = {"gate", "up", "down"};
+
+size_t role_of(const std::string& projection, const Tensor& origin) {
+  if (projection == "gate_proj" || projection == "w1") return kGate;
+  if (projection == "up_proj" || projection == "w3") return kUp;
+  if (projection == "down_proj" || projection == "w2") return kDown;
+  refuse(origin, "an expert's projection '{}' is not understood", projection);
+}
+
+std::vector<std::string> column(const std::vector<std::array<std::string, 3>>& experts,
+                                size_t role) {
+  std::vector<std::string> names;
+  names.reserve(experts.size());
+  for (const auto& expert : experts) names.push_back(expert[role]);
+  return names;
+}
+
+std::vector<float> read(const Floats& floats, int64_t count) {
+  if (floats.tensor == nullptr) return {};
+  return floats.tensor->floats(floats.first, count, floats.step);
+}
+
+float read_multiplier(const Module& module, const Floats& scalar, float otherwise) {
+  if (scalar.tensor == nullptr) return otherwise;
+  const float value = read(scalar, 1).front();
+  return module.scales_divide ? 1 / value : value;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder)
+    : folder_(folder),
+      config_(folder),
+      quantization_(read_quantization(config_)),
+      tensors_(folder) {
+  Scanner scanner(tensors_, config_.model_type());
+  for (const auto& [name, tensor] : tensors_.all()) {
+    for (const auto scan :
+         {scan_modelopt, scan_compressed_tensors, scan_gpt_oss, scan_deepseek_v4}) {
+      scan(scanner, tensor);
+    }
+  }
+  modules_ = scanner.take_modules();
+  list_other_layers(scanner);
+  if (modules_.empty()) refuse(folder_, "the checkpoint has no FP4 layer");
+  list_fp4_layers();
+  std::sort(layers_.begin(), layers_.end(), [](const LayerInfo& a, const LayerInfo& b) {
+    return strverscmp(a.name.c_str(), b.name.c_str()) < 0;
+  });
+}
+
+void Checkpoint::list_other_layers(const Scanner& scanner) {
+  std::set<std::string> listed;
+  for (const auto& [name, tensor] : tensors_.all()) {
+    if (scanner.claimed(tensor)) continue;
+    scanner.check_stray(tensor);
+    std::string module = parent_of(name);
+    const bool matrix = name.ends_with(".weight") || name.ends_with(".weight_packed");
+    const bool stack = name.ends_with(".experts.down_proj");
+    if (!(matrix && tensor.shape.size() == 2) && !stack) continue;
+    // Bytes that no dialect recognized are some other quantization, unless the config says FP4.
+    const bool bytes = tensor.dtype == "U8" || tensor.dtype == "I8" || tensor.dtype == "F4";
+    if (bytes && quantization_.scheme_of(module)) {
+      refuse(tensor,
+             "it is {} and declared as FP4, but its E4M3 or E8M0 block scales ({}) are missing",
+             tensor.description(), dialect() == "deepseek-v4" ? "scale" : "weight_scale");
+    }
+    if (const auto expert = parse_expert_name(module)) module = expert->container;
+    if (listed.insert(module).second)
+      layers_.push_back({.name = module, .other_type = tensor.dtype});
+  }
+}
+
+void Checkpoint::list_fp4_layers() {
+  for (const auto& [name, module] : modules_) {
+    const auto expert = parse_expert_name(name);
+    if (!expert) {
+      layers_.push_back({.name = name,
+                         .shape = module.shape,
+                         .precision = precision_of({&name, 1}),
+                         .scales_input = module.pre_quant_scale.tensor != nullptr});
+      continue;
+    }
+    if (expert->expert >= std::ssize(modules_)) {
+      refuse(*module.origin, "the experts before number {} are missing", expert->expert);
+    }
+    std::vector<Expert>& experts = experts_[expert->container];
+    experts.resize(std::max<size_t>(experts.size(), expert->expert + 1));
+    std::string& place = experts[expert->expert][role_of(expert->projection, *module.origin)];
+    if (!place.empty()) refuse(*module.origin, "{} is the same projection", place);
+    place = name;
+  }
+  for (const auto& [name, experts] : experts_) layers_.push_back(describe_experts(name, experts));
+}
+
+LayerInfo Checkpoint::describe_experts(const std::string& name,
+                                       const std::vector<Expert>& experts) const {
+  LayerInfo layer{.name = name,
+                  .precision = Precision::kA4,
+                  .experts = std::ssize(experts),
+                  .top_k = config_.top_k(),
+                  .moe = config_.moe_options()};
+  // A missing shard or a layer that is only part FP4 must not pass for a smaller layer.
+  if (const int64_t declared = config_.experts(); declared != 0 && declared != layer.experts) {
+    refuse(folder_, "{}: it has {} FP4 experts, but config.json says {}", name, layer.experts,
+           declared);
+  }
+  for (const size_t role : {kUp, kDown, kGate}) {
+    const std::vector<std::string> names = column(experts, role);
+    const bool wanted = role != kGate || layer.moe.activation.gated();
+    for (size_t expert = 0; expert < names.size(); ++expert) {
+      if (names[expert].empty() == wanted) {
+        refuse(folder_,
+               "{}: expert {} has {} FP4 {} projection, which doesn't suit activation '{}'", name,
+               expert, wanted ? "no" : "an", kRoleNames[role], name_of(layer.moe.activation.kind));
+      }
+      if (!wanted) continue;
+      const Module& module = modules_.at(names[expert]);
+      const std::string& model = experts.front()[role == kDown ? kDown : kUp];
+      if (module.shape != modules_.at(model).shape) {
+        refuse(*module.origin, "its format or shape differs from that of {}", model);
+      }
+    }
+    if (wanted) layer.precision = std::min(layer.precision, precision_of(names));
+  }
+  const Module& up = modules_.at(experts.front()[kUp]);
+  layer.shape = up.shape;
+  layer.down = modules_.at(experts.front()[kDown]).shape;
+  layer.scales_input = up.pre_quant_scale.tensor != nullptr;
+  return layer;
+}
+
+// Of one projection. Its experts are declared alike, and calibration may have missed some.
+Precision Checkpoint::precision_of(std::span<const std::string> modules) const {
+  const std::optional<Scheme> scheme = quantization_.scheme_of(modules.front());
+  if (!scheme) return Precision::kA16;
+  const bool calibrated = std::any_of(modules.begin(), modules.end(), [&](const auto& name) {
+    return modules_.at(name).input_scale.tensor != nullptr;
+  });
+  // NVFP4 activations need a static scale, so a layer without one is weight-only.
+  const bool needs_scale = scheme->format == Format::kNvfp4 && scheme->precision == Precision::kA4;
+  return needs_scale && !calibrated ? Precision::kA16 : scheme->precision;
+}
+
+Weight Checkpoint::read_weight(std::span<const std::string> modules) const {
+  Weight weight{.shape = modules_.at(modules.front()).shape};
+  const bool fp8_inputs = precision_of(modules) == Precision::kA8;
+  for (const std::string& name : modules) {
+    const Module& module = modules_.at(name);
+    const float input_scale = read_multiplier(module, module.input_scale, 0);
+    weight.experts.push_back(
+        {.name = fmt::format("{} in {}", name, module.origin->file->path().filename().string()),
+         .codes = module.codes,
+         .scales = module.scales,
+         .global_scale = read_multiplier(module, module.global_scale, 1),
+         .input_scale = fp8_inputs ? 0 : input_scale,
+         .input_scale_fp8 = fp8_inputs ? input_scale : 0,
+         .pre_quant_scale = read(module.pre_quant_scale, module.shape.columns),
+         .bias = read(module.bias, module.shape.rows)});
+  }
+  return weight;
+}
+
+void Checkpoint::refuse_name(const std::string& name, const char* wanted) const {
+  for (const LayerInfo& layer : layers_) {
+    if (layer.name != name) continue;
+    if (!layer.is_fp4()) refuse(folder_, "{}: this layer is {}, not FP4", name, layer.other_type);
+    refuse(folder_, "{}: this is not {} layer", name, wanted);
+  }
+  refuse(folder_, "{}: there is no such layer", name);
+}
+
+LayerSpec Checkpoint::linear(std::span<const std::string> names) const {
+  require(!names.empty(), "a linear layer needs at least one name");
+  LayerSpec spec{.precision = Precision::kA4};
+  for (const std::string& name : names) {
+    if (!modules_.contains(name)) refuse_name(name, "a linear");
+    spec.parts.push_back(read_weight({&name, 1}));
+    spec.precision = std::min(spec.precision, precision_of({&name, 1}));
+  }
+  return spec;
+}
+
+LayerSpec Checkpoint::moe(const std::string& name) const {
+  // The original gpt-oss has no "experts" in its names.
+  const auto found = experts_.find(experts_.contains(name) ? name : name + ".experts");
+  if (found == experts_.end()) refuse_name(name, "an MoE");
+  const LayerInfo layer = describe_experts(found->first, found->second);
+  LayerSpec spec{.down = read_weight(column(found->second, kDown)),
+                 .moe = layer.moe,
+                 .precision = layer.precision};
+  if (layer.moe.activation.gated()) spec.parts.push_back(read_weight(column(found->second, kGate)));
+  spec.parts.push_back(read_weight(column(found->second, kUp)));
+  return spec;
+}
+
+Layer Checkpoint::load(const LayerSpec& spec, const Backend& backend,
+                       std::optional<Layout> layout) const {
+  return blaming(folder_, [&] { return Layer(spec, backend, layout); });
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,46 @@
+// A model's config.json. Multimodal models keep the language model's keys under "text_config".
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "checkpoint/files.h"
+#include "format/weight.h"
+
+namespace anyfp4::core {
+
+class Config {
+ public:
+  using Keys = std::initializer_list<const char*>;
+
+  explicit Config(const std::filesystem::path& folder);
+
+  const std::filesystem::path& path() const { return path_; }
+  bool is_multimodal() const { return json_.contains("text_config"); }
+
+  // The first of the keys that is present and not null; a null if none is.
+  const Json& find(Keys keys) const;
+
+  // A positive integer, which must be there.
+  int64_t size(Keys keys) const;
+
+  // A non-negative integer.
+  int64_t size_or(Keys keys, int64_t otherwise) const;
+
+  // Empty if missing.
+  std::string text(Keys keys) const;
+
+  std::string model_type() const;
+
+  int64_t experts() const;  // 0 in a dense model
+  int64_t top_k() const;
+  MoeOptions moe_options() const;
+
+ private:
+  float constant(const char* key, float otherwise) const;
+
+  std::filesystem::path path_;
+  Json json_;
+};
+
+}  // namespace anyfp4::core

@@ -1,0 +1,71 @@
+// Runs a layer on given inputs, on any device, and compares it with the reference.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "format/reference.h"
+#include "harness/synthetic.h"
+#include "layer/layer.h"
+
+namespace anyfp4::core {
+
+struct Inputs {
+  int64_t tokens = 0;
+  Dtype dtype = Dtype::kBf16;
+  std::vector<float> x;  // values of `dtype`
+
+  int64_t top_k = 1;
+  std::vector<int64_t> ids;
+  std::vector<float> weights;       // values of `weights_dtype`
+  std::vector<int32_t> expert_map;  // may be empty
+  Dtype ids_dtype = Dtype::kInt32;
+  Dtype weights_dtype = Dtype::kFp32;
+};
+
+Inputs random_inputs(Synthetic& random, const LayerSpec& spec, int64_t tokens, int64_t top_k,
+                     Dtype dtype);
+
+Memory upload(const Backend& backend, std::span<const float> values, Dtype dtype);
+Memory upload(const Backend& backend, std::span<const int64_t> values, Dtype dtype);
+
+// A call with its arrays on the layer's device. Output and workspace start as 0xFF bytes, which
+// are NaNs and ids of -1.
+class Trial {
+ public:
+  Trial(const Layer& layer, const Inputs& inputs);
+
+  Call& call() { return call_; }
+  const Call& call() const { return call_; }
+
+  // Returns them to that state.
+  void poison() const;
+
+  // Waits for the device.
+  std::vector<float> output(std::span<const int64_t> tokens) const;
+  std::vector<float> output() const;
+
+ private:
+  int64_t row_bytes() const { return layer_->outputs() * bytes_of(call_.dtype); }
+
+  const Layer* layer_;
+  std::vector<Memory> arrays_;
+  Call call_;
+};
+
+// All tokens if there are at most `most`; else that many, spread out, with the first and last.
+std::vector<int64_t> sample_tokens(int64_t tokens, int64_t most);
+
+Expected expected_output(const LayerSpec& spec, const Inputs& inputs,
+                         std::span<const int64_t> tokens);
+
+struct Comparison {
+  int64_t wrong = 0;
+  double worst = 0;  // the largest error, as a share of its tolerance
+  std::string worst_element;
+};
+
+Comparison compare(const Expected& expected, std::span<const float> actual);
+
+}  // namespace anyfp4::core
