@@ -1,0 +1,301 @@
+"""Linear and mixture-of-experts layers."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from . import _arrays, _native
+from ._arguments import MoeOptions, Routing, layer_options
+from ._arrays import FLOAT_DTYPES, ID_DTYPES, Array
+from .weight import Loan, Weight
+
+_LayerType = TypeVar("_LayerType", bound="_Layer")
+
+_DTYPE_NAMES = FLOAT_DTYPES | {"bf16": 0, "fp16": 1, "fp32": 2}
+_NO_ROUTING = Routing()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The kernel that a call runs, and why not the others."""
+
+    tokens: int
+    kernel: str
+    precision: str  # what runs
+    allowed_precision: str
+    device: str
+    image: str
+    layout: str
+    gemms: list[dict[str, int]]
+    notes: list[str]
+    rejected: dict[str, str]
+    workspace_bytes: int
+
+    def __str__(self) -> str:
+        lines = [f"{self.kernel} at {self.precision} for {self.tokens} token(s) on {self.device}"]
+        lines += [f"  {note}" for note in self.notes]
+        lines += [f"  not {kernel}: {reason}" for kernel, reason in self.rejected.items()]
+        return "\n".join(lines)
+
+
+class _Layer:
+    device: str
+    precision: str
+    inputs: int
+    outputs: int
+    experts: int
+    packed_bytes: int
+
+    @classmethod
+    def _around(cls: type[_LayerType], native: _native.Layer) -> _LayerType:
+        layer = cls.__new__(cls)
+        layer._adopt(native)
+        return layer
+
+    def _adopt(self, native: _native.Layer) -> None:
+        self._native = native
+        self.device, self.precision, self.inputs, self.outputs, self.experts, self.packed_bytes = (
+            native.info()
+        )
+
+    def __repr__(self) -> str:
+        experts = f"experts={self.experts}, " if self.experts else ""
+        return (
+            f"{type(self).__name__}({experts}inputs={self.inputs}, outputs={self.outputs}, "
+            f"precision={self.precision!r}, device={self.device!r})"
+        )
+
+    def _plan(self, tokens: int, top_k: int, dtype: object, kernel: str | None) -> Plan:
+        name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+        if name not in _DTYPE_NAMES:
+            raise ValueError(f"dtype must be {' or '.join(FLOAT_DTYPES)}, not {dtype}")
+        return Plan(**json.loads(self._native.plan(tokens, top_k, _DTYPE_NAMES[name], kernel)))
+
+    def _check_input(self, x: Array) -> None:
+        _arrays.require_on(self.device, "x", x)
+        if x.ndim == 0 or x.shape[-1] != self.inputs:
+            raise ValueError(f"x must be [..., {self.inputs}], not {list(x.shape)}")
+
+    def _output_for(self, x: Array, out: Array | None) -> tuple[Array, int]:
+        shape = (*x.shape[:-1], self.outputs)
+        if out is None:
+            return _arrays.empty_like(x, shape), self.outputs
+        _arrays.require_on(self.device, "out", out)
+        _arrays.require_writable("out", out)
+        if _arrays.dtype_name(out) != _arrays.dtype_name(x):
+            raise TypeError(f"out must be {x.dtype}, as x is, not {out.dtype}")
+        if tuple(out.shape) != shape:
+            raise ValueError(f"out must be {list(shape)}, not {list(out.shape)}")
+        stride = _arrays.row_stride(out, out.itemsize)
+        if stride is None:
+            raise ValueError("the rows of out must be contiguous and evenly spaced")
+        return out, stride
+
+    def _run(
+        self,
+        x: Array,
+        routing: Routing,
+        out: Array | None,
+        workspace: Array | None,
+        kernel: str | None,
+    ) -> Array:
+        dtype = _arrays.dtype_code("x", x, FLOAT_DTYPES)
+        tokens = math.prod(x.shape[:-1])
+        out, out_stride = self._output_for(x, out)
+        x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16)
+        if x_stride is None:
+            x, x_stride = _arrays.fresh_copy(x), self.inputs
+
+        if workspace is not None:
+            _arrays.require_on(self.device, "workspace", workspace)
+            _arrays.require_writable("workspace", workspace)
+            if not _arrays.is_contiguous(workspace):
+                raise ValueError("workspace must be contiguous")
+        elif needed := self._native.workspace_bytes(tokens, routing.top_k):
+            workspace = _arrays.empty_like(x, (needed // x.itemsize,))
+
+        self._native.run(
+            tokens,
+            dtype,
+            (_arrays.address(x), x_stride),
+            (_arrays.address(out), out_stride),
+            (0, 0) if workspace is None else (_arrays.address(workspace), workspace.nbytes),
+            routing,
+            _arrays.current_stream(x),
+            kernel,
+        )
+        return out
+
+
+class Linear(_Layer):
+    """y = x W^T + bias. A list of weights, such as [q, k, v], is fused along N.
+
+    `precision` is the lowest activation precision allowed. `device` defaults to the current GPU if
+    there is one, else the CPU. `layout` forces a packed layout, for tests.
+    """
+
+    def __init__(
+        self,
+        weight: Weight | Sequence[Weight],
+        precision: str | None = "a16",
+        device: object = None,
+        *,
+        layout: str | None = None,
+    ) -> None:
+        options = layer_options(device, precision, layout)
+        loan = Loan(options.device)
+        parts = weight if isinstance(weight, Sequence) else [weight]
+        self._adopt(_native.linear([loan.view("weight", part) for part in parts], options))
+
+    def __call__(
+        self,
+        x: Array,
+        *,
+        out: Array | None = None,
+        workspace: Array | None = None,
+        kernel: str | None = None,
+    ) -> Array:
+        """[..., K] -> [..., N]. `kernel` forces one by name."""
+        self._check_input(x)
+        return self._run(x, _NO_ROUTING, out, workspace, kernel)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Enough for any call with at most this many tokens."""
+        return self._native.workspace_bytes(tokens, 1)
+
+    def plan(self, tokens: int, *, dtype: object = "bfloat16", kernel: str | None = None) -> Plan:
+        return self._plan(tokens, 1, dtype, kernel)
+
+
+class MoE(_Layer):
+    """y = routed_scale x the sum over a token's slots of weight x down(activation(gate x, up x)).
+
+    `activation` is "swiglu", "swiglu_clamped", "gpt_oss", "geglu", "situ", or "relu2" with no gate.
+    `alpha`, `limit`, `beta` and `linear_beta` replace its published constants. With
+    `weights_on_input`, router weights multiply each expert's input instead of its output.
+    `expert_map` gives the local expert, or -1, of each global id.
+    """
+
+    _expert_map: Array | None = None
+
+    def __init__(
+        self,
+        gate: Weight | None = None,
+        up: Weight | None = None,
+        down: Weight | None = None,
+        activation: str = "swiglu",
+        precision: str | None = "a16",
+        device: object = None,
+        *,
+        expert_map: Array | Sequence[int] | None = None,
+        weights_on_input: bool = False,
+        routed_scale: float = 1.0,
+        alpha: float | None = None,
+        limit: float | None = None,
+        beta: float | None = None,
+        linear_beta: float | None = None,
+        layout: str | None = None,
+    ) -> None:
+        if up is None or down is None:
+            raise TypeError("MoE needs both up= and down=")
+        if not isinstance(activation, str):
+            raise TypeError(f"activation must be a string, not {type(activation).__name__}")
+        moe_options = MoeOptions(
+            activation,
+            _constant("alpha", alpha),
+            _constant("limit", limit),
+            _constant("beta", beta),
+            _constant("linear_beta", linear_beta),
+            _constant("routed_scale", routed_scale),
+            bool(weights_on_input),
+        )
+        options = layer_options(device, precision, layout)
+        loan = Loan(options.device)
+        gate_view = None if gate is None else loan.view("gate", gate)
+        up_view, down_view = loan.view("up", up), loan.view("down", down)
+        self._adopt(_native.moe(gate_view, up_view, down_view, moe_options, options))
+        if expert_map is not None:
+            self._expert_map = self._upload_map(expert_map)
+
+    def __call__(
+        self,
+        x: Array,
+        expert_ids: Array,
+        expert_weights: Array,
+        *,
+        expert_map: Array | Sequence[int] | None = None,
+        out: Array | None = None,
+        workspace: Array | None = None,
+        kernel: str | None = None,
+    ) -> Array:
+        """[M, H], [M, k], [M, k] -> [M, H]. An id that names no local expert is an empty slot.
+
+        An `expert_map` here replaces the layer's. As int32 on the layer's device it is read in
+        place; anything else is converted on every call.
+        """
+        self._check_input(x)
+        _arrays.require_on(self.device, "expert_ids", expert_ids)
+        _arrays.require_on(self.device, "expert_weights", expert_weights)
+        shape = tuple(expert_ids.shape)
+        if not shape or shape[:-1] != tuple(x.shape[:-1]) or shape != tuple(expert_weights.shape):
+            raise ValueError(
+                f"for x {list(x.shape)}, expert_ids and expert_weights must both be "
+                f"[tokens, top_k], not {list(shape)} and {list(expert_weights.shape)}"
+            )
+        ids, weights = _arrays.contiguous(expert_ids), _arrays.contiguous(expert_weights)
+        table = self._expert_map if expert_map is None else self._usable_map(expert_map)
+        routing = Routing(
+            shape[-1],
+            _arrays.address(ids),
+            _arrays.dtype_code("expert_ids", ids, ID_DTYPES),
+            _arrays.address(weights),
+            _arrays.dtype_code("expert_weights", weights, FLOAT_DTYPES),
+            0 if table is None else _arrays.address(table),
+            0 if table is None else len(table),
+        )
+        return self._run(x, routing, out, workspace, kernel)
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """Enough for any call with at most these tokens and top_k."""
+        return self._native.workspace_bytes(tokens, top_k)
+
+    def plan(
+        self, tokens: int, top_k: int, *, dtype: object = "bfloat16", kernel: str | None = None
+    ) -> Plan:
+        return self._plan(tokens, top_k, dtype, kernel)
+
+    def _usable_map(self, table: Any) -> Array:
+        in_place = (
+            (_arrays.is_tensor(table) or isinstance(table, np.ndarray))
+            and table.ndim == 1
+            and len(table) > 0
+            and _arrays.dtype_name(table) == "int32"
+            and _arrays.device_of(table) == self.device
+        )
+        return _arrays.contiguous(table) if in_place else self._upload_map(table)
+
+    def _upload_map(self, given: object) -> Array:
+        table = _arrays.to_numpy("expert_map", given, np.int64)
+        if table.ndim != 1 or table.size == 0:
+            raise ValueError(f"expert_map must be [global experts], not {list(table.shape)}")
+        if table.max() >= self.experts:
+            raise ValueError(f"expert_map names expert {table.max()}, but there are {self.experts}")
+        table = np.maximum(table, -1).astype(np.int32)
+        if self.device == "cpu":
+            return table
+        import torch
+
+        return torch.from_numpy(table).to(self.device)
+
+
+def _constant(name: str, value: float | None) -> float:
+    """To the C API, zero means "the default"."""
+    if value is None:
+        return 0.0
+    if np.float32(value) == 0:
+        raise ValueError(f"{name} must not be zero")
+    return float(value)
