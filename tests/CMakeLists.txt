@@ -1,0 +1,19 @@
+add_executable(anyfp4_tests
+  activations_test.cpp
+  api_test.cpp
+  c_api_caller.c
+  device_test.cpp
+  formats_test.cpp
+  full_size_test.cpp
+  memory_test.cpp
+  planner_test.cpp
+  routing_test.cpp
+  scales_test.cpp
+  shapes_test.cpp
+  streams_test.cpp)
+target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_harness GTest::gmock_main)
+set_target_properties(anyfp4_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+if(ANYFP4_WITH_CUDA)
+  target_sources(anyfp4_tests PRIVATE neighbours.cu)
+endif()
+add_test(NAME anyfp4_tests COMMAND anyfp4_tests)

@@ -1,0 +1,90 @@
+// The fixture of the kernel suite. A test runs once for the CPU and once for the GPU, and its
+// helpers go through every kernel, layout and dtype there. Test names carry the hazard's label.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <functional>
+
+#include "harness/trial.h"
+
+namespace anyfp4::core {
+
+// On either side of where the planner changes kernel, and past any tile.
+constexpr std::array<int64_t, 4> kBatches = {1, 9, 64, 1000};
+
+inline constexpr std::array kFormats = {WeightShape{Format::kNvfp4, 16},
+                                        WeightShape{Format::kNvfp4, 32},
+                                        WeightShape{Format::kMxfp4, 32}};
+
+inline WeightShape sized(WeightShape format, int64_t rows, int64_t columns) {
+  return {format.format, format.block, rows, columns};
+}
+
+// One token, which expect_rows() repeats.
+struct Token {
+  std::vector<float> x = {1};  // padded with its last value
+  std::vector<int64_t> ids;
+  std::vector<float> weights;
+  std::vector<int32_t> expert_map;
+  std::optional<Dtype> only;
+};
+
+class DeviceTest : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override;
+
+  static bool on_gpu() { return GetParam() != std::string_view("cpu"); }
+  static const Backend& backend() { return find_backend(GetParam()); }
+  static std::vector<Dtype> dtypes();
+  static std::vector<Layout> layouts();
+
+  // The planner's choice (""), and then each of the device's kernels.
+  static std::vector<std::string_view> kernels();
+
+  using Visitor = std::function<void(const Layer&, Trial&)>;
+
+  // Gives `visit` a fresh trial for each layout and kernel. It has not run yet.
+  static void for_each_kernel(const LayerSpec& spec, const Inputs& inputs, const Visitor& visit);
+
+  static std::vector<float> run(const Layer& layer, const Trial& trial);
+
+  // Compares every element of up to `most_tokens` tokens.
+  static void expect_reference(const LayerSpec& spec, const Inputs& inputs,
+                               int64_t most_tokens = INT64_MAX);
+
+  // At every batch size and dtype, each row must be `row` (padded with its last value), to one
+  // rounding of the output.
+  static void expect_rows(const LayerSpec& spec, const Token& token,
+                          const std::vector<double>& row);
+
+  static Inputs repeat(const LayerSpec& spec, const Token& token, int64_t tokens, Dtype dtype);
+  static void expect_values(std::span<const float> actual, int64_t width, Dtype dtype,
+                            const std::vector<double>& row);
+
+  // Layers whose results can be worked out by hand. Unless said: NVFP4, and every scale is 1.
+
+  // `code(row, column)` gives E2M1 codes, and `scale(row, block)` scale bytes.
+  using Bytes = std::function<int(int64_t, int64_t)>;
+  Weight made_of(const WeightShape& shape, const Bytes& code, const Bytes& scale);
+
+  // Every weight has the same value.
+  Weight flat(int64_t columns, float value, int64_t rows = 16);
+  Weight flat_mxfp4(float value, int scale_byte);
+
+  // A gated expert of three identity matrices. On ones, it returns activation(gate, up).
+  LayerSpec probe(ActivationKind kind, float gate, float up);
+
+  // ReLU^2 experts of identity matrices. On ones, expert e returns first + e + 1.
+  LayerSpec tagged(int64_t experts, int64_t first = 0);
+
+  Synthetic& random() { return random_; }
+
+ private:
+  Weight identity(float scale);
+
+  Synthetic random_;
+};
+
+}  // namespace anyfp4::core

@@ -1,0 +1,50 @@
+// The MoE layers of published models, at their real sizes, on the kernels that the planner picks.
+
+#include "device_test.h"
+
+namespace anyfp4::core {
+namespace {
+
+struct Model {
+  const char* name;
+  WeightShape up;
+  int64_t experts;
+  int64_t top_k;
+  ActivationKind activation;
+  bool bias = false;
+};
+
+class FullSizeTest : public testing::TestWithParam<Model> {};
+
+TEST_P(FullSizeTest, MatchesTheReference) {
+  const Backend* gpu = gpu_backend(-1);
+  if (gpu == nullptr) GTEST_SKIP() << "needs a GPU";
+  const Model& model = GetParam();
+  Synthetic random;
+  const LayerSpec spec = random.moe(model.up, model.experts, model.activation, model.bias);
+  const Layer layer(spec, *gpu);
+  for (const int64_t tokens : {1, 9, 1000, 32768}) {
+    SCOPED_TRACE(fmt::format("{} tokens", tokens));
+    const Inputs inputs = random_inputs(random, spec, tokens, model.top_k, Dtype::kBf16);
+    const Trial trial(layer, inputs);
+    layer.run(trial.call());
+    const std::vector<int64_t> sample = sample_tokens(tokens, 24);
+    const Comparison result = compare(expected_output(spec, inputs, sample), trial.output(sample));
+    EXPECT_EQ(result.wrong, 0) << result.worst_element;
+    // What wasn't written, here or in an earlier step, is still NaN.
+    const std::vector<float> all = trial.output();
+    EXPECT_TRUE(std::all_of(all.begin(), all.end(), [](float y) { return std::isfinite(y); }));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Of, FullSizeTest,
+    testing::Values(
+        Model{"Qwen3Next", sized(kFormats[0], 512, 2048), 512, 10, ActivationKind::kSwiglu},
+        Model{"Nemotron3Super", sized(kFormats[0], 2688, 1024), 512, 22, ActivationKind::kRelu2},
+        Model{"Nemotron3Nano", sized(kFormats[0], 1856, 2688), 128, 6, ActivationKind::kRelu2},
+        Model{"GptOss120b", sized(kFormats[2], 2880, 2880), 128, 4, ActivationKind::kGptOss, true}),
+    [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace anyfp4::core

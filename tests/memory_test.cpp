@@ -1,0 +1,101 @@
+// The model that fits on disk fits in memory.
+
+#include <malloc.h>
+
+#include <thread>
+
+#include "device_test.h"
+
+#if ANYFP4_WITH_CUDA
+#include "cuda/runtime.h"
+#endif
+
+namespace anyfp4::core {
+namespace {
+
+// Host and device together, since on some machines they are one pool.
+double bytes_in_use([[maybe_unused]] bool on_gpu) {
+  const struct mallinfo2 host = mallinfo2();
+  size_t free = 0;
+  size_t total = 0;
+#if ANYFP4_WITH_CUDA
+  if (on_gpu) check_cuda(cudaMemGetInfo(&free, &total), "measuring memory");
+#endif
+  return static_cast<double>(host.uordblks + host.hblkhd + total - free);
+}
+
+TEST_P(DeviceTest, I2LoadingTakesLittleMoreThanTheFile) {
+  for (const WeightShape& format : {kFormats[0], kFormats[2]}) {
+    const LayerSpec spec = random().moe(sized(format, 1024, 1024), 64, ActivationKind::kSwiglu);
+    const double on_disk = 3.0 * 64 * 1024 * 1024 * (format.block == 16 ? 0.5625 : 0.53125);
+    const Layer kernels_are_loaded(random().linear(sized(format, 16, 32)), backend());
+    const bool gpu = on_gpu();
+    const double before = bytes_in_use(gpu);
+    double peak = 0;
+    std::vector<Layer> layers;
+    {
+      const std::jthread watcher([&](const std::stop_token& stop) {
+        while (!stop.stop_requested()) {
+          peak = std::max(peak, bytes_in_use(gpu) - before);
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
+      });
+      while (layers.size() < 8) layers.emplace_back(spec, backend());
+    }
+    const double resident = bytes_in_use(gpu) - before;
+    EXPECT_GE(resident, 8 * on_disk);
+    EXPECT_LE(resident, 1.05 * 8 * on_disk);
+    EXPECT_LE(peak, resident + on_disk);
+  }
+}
+
+TEST(Memory, PackingAddsUnderFivePercentToPublishedShapes) {
+  for (const auto& [rows, columns] : {std::pair{4096, 4096},
+                                      {57344, 8192},
+                                      {1536, 2048},
+                                      {2048, 768},
+                                      {2048, 512},
+                                      {5760, 2880},
+                                      {2880, 2880},
+                                      {1024, 2688},
+                                      {2816, 704}}) {
+    for (const WeightShape& format : kFormats) {
+      const WeightShape shape = sized(format, rows, columns);
+      for (const Layout layout : {Layout::kTiled, Layout::kPanel}) {
+        EXPECT_LE(100 * packed_bytes(layout, shape, 1), 105 * shape.stored_bytes());
+      }
+    }
+  }
+}
+
+TEST_P(DeviceTest, I3WorkspaceGrowsWithSlotsAndNotWithExperts) {
+  const Layer few(tagged(8), backend());
+  const Layer many(tagged(1024), backend());
+  EXPECT_LE(many.workspace_bytes(4096, 8), few.workspace_bytes(4096, 8) + 1024 * sizeof(int));
+  EXPECT_LE(few.workspace_bytes(8192, 8), 2 * few.workspace_bytes(4096, 8));
+  EXPECT_LE(few.workspace_bytes(4096, 8), 2 * few.workspace_bytes(4096, 4));
+  for (int64_t tokens = 0; tokens < 600; ++tokens) {
+    ASSERT_LE(few.workspace_bytes(tokens, 3), few.workspace_bytes(tokens + 1, 3));
+  }
+}
+
+TEST_P(DeviceTest, I3LayersShareOneWorkspace) {
+  std::vector<Layer> layers;
+  while (layers.size() < 48) layers.emplace_back(tagged(4, std::ssize(layers)), backend());
+  const size_t bytes = layers[0].workspace_bytes(1000, 1);
+  const Memory workspace = backend().allocate(bytes);
+  const LayerSpec shape = tagged(1);
+  std::vector<Trial> trials;
+  trials.reserve(layers.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    trials.emplace_back(layers[i],
+                        repeat(shape, {.ids = {3}, .weights = {1}}, kBatches[i % 4], Dtype::kBf16));
+    trials[i].call().workspace = workspace.get();
+    trials[i].call().workspace_bytes = bytes;
+  }
+  for (size_t i = 0; i < layers.size(); ++i) layers[i].run(trials[i].call());
+  for (int i = 0; i < 48; ++i) expect_values(trials[i].output(), 32, Dtype::kBf16, {i + 4.0});
+}
+
+}  // namespace
+}  // namespace anyfp4::core

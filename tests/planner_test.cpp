@@ -1,0 +1,129 @@
+// Selection for every GPU, with none present.
+
+#include "plan/planner.h"
+
+#include <gmock/gmock.h>
+
+#include "plan/explain.h"
+
+namespace anyfp4::core {
+namespace {
+
+using testing::HasSubstr;
+using testing::StartsWith;
+using testing::ThrowsMessage;
+
+constexpr std::array kCapabilities = {80, 86, 87, 89, 90, 100, 103, 110, 120, 121};
+
+Problem linear(int64_t rows, int64_t columns, int64_t tokens) {
+  return {.first = {Format::kNvfp4, 16, rows, columns}, .tokens = tokens};
+}
+
+Problem moe(int64_t hidden, int64_t intermediate, int64_t experts, int64_t top_k, int64_t tokens) {
+  return {.first = {Format::kMxfp4, 32, 2 * intermediate, hidden},
+          .down = {Format::kMxfp4, 32, hidden, intermediate},
+          .experts = experts,
+          .tokens = tokens,
+          .top_k = top_k};
+}
+
+void expect_fit(const Plan& plan, int limit) {
+  for (const Launch& launch : {plan.first, plan.down}) {
+    EXPECT_GE(launch.spare_shared_bytes, 0);
+    EXPECT_LE(shared_bytes(launch, plan.tile_tokens) + launch.spare_shared_bytes, limit)
+        << launch.kernel->name;
+    EXPECT_LE(launch.threads() * launch.kernel->registers, 65536) << launch.kernel->name;
+  }
+}
+
+TEST(Planner, H1EveryPlanOfEveryKernelFitsThePortableLimit) {
+  for (const int capability : kCapabilities) {
+    const Device device = describe_gpu(capability);
+    for (int64_t tokens = 1; tokens < 40000; tokens += 1 + tokens / 3) {
+      for (const Problem& problem :
+           {linear(1, 16, tokens), linear(4096, 12288, tokens), linear(10304, 2688, tokens),
+            linear(202048, 5120, tokens), moe(2048, 512, 512, 10, tokens),
+            moe(4096, 14336, 8, 2, tokens)}) {
+        for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
+          expect_fit(select_plan(problem, device, kernel.name), 101376);
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, H1KernelsThatDoNotFitASmallerGpuAreRefused) {
+  Device device = describe_gpu(86);
+  device.shared_bytes_per_block = 49152;
+  for (const int64_t tokens : {1, 8, 64, 8192}) {
+    expect_fit(select_plan(linear(4096, 4096, tokens), device), 49152);
+  }
+  EXPECT_THAT([&] { select_plan(linear(4096, 4096, 8192), device, "sm80_prefill_256x128"); },
+              ThrowsMessage<Error>(HasSubstr("more shared memory")));
+}
+
+TEST(Planner, H2EachGpuHasItsLimitAndAnImageThatItLoads) {
+  for (const auto& [capability, limit, image] : {std::tuple{80, 166912, "sm_80"},
+                                                 {86, 101376, "sm_80"},
+                                                 {87, 166912, "sm_87"},
+                                                 {89, 101376, "sm_80"},
+                                                 {90, 232448, "sm_90"},
+                                                 {100, 232448, "sm_100f"},
+                                                 {103, 232448, "sm_100f"},
+                                                 {110, 232448, "sm_110f"},
+                                                 {120, 101376, "sm_120f"},
+                                                 {121, 101376, "sm_120f"},
+                                                 {130, 101376, "compute_90"}}) {
+    const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
+    EXPECT_EQ(device.shared_bytes_per_block, limit);
+    EXPECT_EQ(device.image, image);
+    EXPECT_THAT(select_plan(linear(4096, 4096, 1), device).first.kernel->name,
+                StartsWith("sm80_decode"));
+    EXPECT_THAT(select_plan(linear(4096, 4096, 512), device).first.kernel->name,
+                StartsWith("sm80_prefill"));
+  }
+  EXPECT_EQ(image_for(121, "sm_120a"), "");
+  EXPECT_EQ(image_for(110, "sm_100f"), "");
+  EXPECT_EQ(image_for(87, "sm_80"), "");
+}
+
+TEST(Planner, H4ABuildWithoutTheGpusCodeSaysSo) {
+  const Device device = describe_gpu(121, "sm_80+sm_90");
+  EXPECT_FALSE(device.image_is_built);
+  EXPECT_THAT(explain(linear(64, 64, 1), device)["notes"].dump(),
+              HasSubstr("this build has no code for the GPU; it needs sm_120f"));
+  EXPECT_THAT([] { select_plan(linear(64, 64, 1), describe_gpu(75)); },
+              ThrowsMessage<Error>(HasSubstr("sm_80 or later")));
+}
+
+TEST(Planner, H5EveryOtherKernelHasAReason) {
+  Problem problem = moe(2880, 2880, 128, 4, 64);
+  problem.precision = Precision::kA8;
+  problem.dtype = Dtype::kFp16;
+  const Report usual = explain(problem, describe_gpu(120, ANYFP4_ALL_IMAGES));
+  EXPECT_EQ(usual["precision"], "a16");
+  EXPECT_THAT(usual["notes"].dump(), HasSubstr("a8 is allowed, but runs at 16 bits"));
+  EXPECT_EQ(usual["rejected"].size(), kKernels.size() - 2);
+  EXPECT_THAT(usual["rejected"]["sm80_prefill_256x128"].dump(), HasSubstr("times as long"));
+
+  problem.scale_span = 25;
+  const Report wide = explain(problem, describe_gpu(120));
+  EXPECT_EQ(wide["kernel"], "sm80_scalar");
+  EXPECT_THAT(wide["rejected"]["sm80_decode_8"].dump(), HasSubstr("more than 2^24 apart"));
+}
+
+TEST(Planner, NoRoutingMakesMoreTilesThanTheBound) {
+  // Three experts, and up to 14 slots on each.
+  for (int tile = 1; tile <= 5; ++tile) {
+    for (int counts = 0; counts < 15 * 15 * 15; ++counts) {
+      const std::array own = {counts % 15, counts / 15 % 15, counts / 225};
+      const int slots = own[0] + own[1] + own[2];
+      if (slots < 2) continue;
+      ASSERT_LE(ceil_div(own[0], tile) + ceil_div(own[1], tile) + ceil_div(own[2], tile),
+                most_tiles(moe(32, 32, 3, 1, slots), tile));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyfp4::core

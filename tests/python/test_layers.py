@@ -1,0 +1,219 @@
+"""The Python layers, against a reference written here in torch."""
+
+import subprocess
+import sys
+
+import anyfp4
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def random_weight(*shape, format="nvfp4", block=16, device="cpu", **options):
+    """The weight, and its values before the global scale."""
+    codes = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    scales = 0.3 + torch.rand(*shape[:-1], shape[-1] // block)
+    scales = scales.to(torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu)
+    values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+    weight = anyfp4.Weight(format, codes.to(device), scales.to(device), **options)
+    return weight, values * scales.double().repeat_interleave(block, -1)
+
+
+def ones(*shape):
+    codes = np.full((*shape[:-1], shape[-1] // 2), 0x22, np.uint8)
+    return anyfp4.Weight("nvfp4", codes, np.full((*shape[:-1], shape[-1] // 16), 0x38, np.uint8))
+
+
+def tagged(experts, device, **options):
+    """On 16 ones, expert e returns 4096 (e + 1)."""
+    up = ones(experts, 16, 16)
+    down = anyfp4.Weight("nvfp4", up.codes, up.scales, np.arange(1, experts + 1))
+    return anyfp4.MoE(up=up, down=down, activation="relu2", device=device, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("format", "block"), [("nvfp4", 16), ("nvfp4", 32), ("mxfp4", 32)])
+def test_fused_linear(device, dtype, format, block):
+    bias = torch.randn(24).bfloat16()
+    kind = {"format": format, "block": block, "device": device}
+    q, q_values = random_weight(24, 96, global_scale=0.5, bias=bias, **kind)
+    k, k_values = random_weight(7, 96, global_scale=torch.tensor([2.0]), **kind)
+    matrix = torch.cat([0.5 * q_values, 2 * k_values])
+    bias = torch.cat([bias.double(), torch.zeros(7)])
+
+    x = torch.randn(2, 35, 96).to(dtype)
+    y = anyfp4.Linear([q, k], device=device)(x.to(device))
+    assert (y.dtype, y.shape, y.device.type) == (dtype, (2, 35, 31), device)
+    expected = x.double() @ matrix.T + bias
+    summing = 96 * 2.0**-23 * (x.double().abs() @ matrix.abs().T + bias.abs())
+    assert (
+        (y.cpu() - expected).abs() <= torch.finfo(dtype).eps / 2 * expected.abs() + summing
+    ).all()
+
+
+def test_gated_moe():
+    global_scales = torch.tensor([0.01, 0.02, 0.03])
+    gate, gate_values = random_weight(3, 48, 64, global_scale=global_scales)
+    up, up_values = random_weight(3, 48, 64, global_scale=0.125)
+    down, down_values = random_weight(3, 64, 48, bias=(bias := torch.randn(3, 64)))
+    moe = anyfp4.MoE(gate=gate, up=up, down=down, device="cpu", limit=0.5, routed_scale=2.5)
+    x = torch.randn(10, 64)
+    weights, ids = torch.rand(10, 3).topk(2)
+
+    g = torch.einsum("mkih,mh->mki", gate_values[ids], x.double()) * global_scales[ids, None]
+    u = torch.einsum("mkih,mh->mki", up_values[ids], x.double()) * 0.125
+    h = torch.nn.functional.silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5)
+    each = torch.einsum("mkhi,mki->mkh", down_values[ids], h) + bias[ids]
+    expected = 2.5 * (weights[..., None] * each).sum(1)
+    assert (moe(x, ids, weights) - expected).abs().max() <= 112 * 2.0**-23 * expected.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_numpy_in_numpy_out(dtype):
+    y = anyfp4.Linear(ones(3, 32), device="cpu")(np.ones(32, dtype))
+    assert (type(y), y.dtype, y.tolist()) == (np.ndarray, dtype, [32, 32, 32])
+
+
+def test_c6_any_view_of_x(device):
+    linear = anyfp4.Linear(random_weight(8, 16)[0], device=device)
+    pool = torch.randn(4096).to(device, torch.float16)
+    for view in (
+        pool.as_strided((9, 16), (40, 1)),
+        pool.as_strided((9, 16), (19, 1)),
+        pool[1:145].view(9, 16),
+        pool[:144].view(16, 9).T,
+        pool[:16].expand(9, 16),
+        pool.as_strided((3, 4, 16), (200, 24, 1)),
+        pool[:0].view(0, 16),
+    ):
+        assert torch.equal(linear(view), linear(view.clone(memory_format=torch.contiguous_format)))
+
+
+def test_numpy_views():
+    linear = anyfp4.Linear(random_weight(8, 16)[0], device="cpu")
+    x = np.random.default_rng(0).random((6, 32), np.float32)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, 16, offset=1)
+    for view in (x[::-1, :16], x[:, ::2], x[::2, 16:], unaligned):
+        np.testing.assert_array_equal(linear(view), linear(view.copy()))
+
+
+def test_out_and_workspace_are_used(device):
+    moe = tagged(2, device)
+    wide = torch.zeros(3, 40, dtype=torch.bfloat16, device=device)
+    workspace = torch.empty(moe.workspace_bytes(3, 1), dtype=torch.uint8, device=device)
+    ids = torch.ones(3, 1, dtype=torch.int32, device=device)
+    arguments = (torch.ones_like(wide[:, :16]), ids, ids.half())
+    out = wide[:, 5:21]
+    assert moe(*arguments, out=out, workspace=workspace) is out
+    assert wide.tolist() == 3 * [5 * [0] + 16 * [8192] + 19 * [0]]
+    with pytest.raises(ValueError, match="this call needs"):
+        moe(*arguments, workspace=workspace[:-1])
+
+
+def test_expert_map_on_the_layer_or_the_call(device):
+    x = torch.ones(1, 16, dtype=torch.bfloat16, device=device)
+    routing = torch.tensor([[3, 0]], device=device), torch.tensor([[1, torch.nan]], device=device)
+    moe = tagged(2, device, expert_map=[-1, -1, 0, 1])
+    assert moe(x, *routing).unique().tolist() == [8192]
+    for dtype in (torch.int32, torch.int64):
+        table = torch.tensor([-1, -1, 1, 0], dtype=dtype, device=device)
+        assert moe(x, *routing, expert_map=table).unique().tolist() == [4096]
+
+
+def test_the_first_call_can_be_captured_on_torchs_stream(gpu):
+    moe = tagged(8, None)
+    x = torch.ones(5, 16, dtype=torch.bfloat16, device=gpu)
+    ids = torch.zeros(5, 1, dtype=torch.int64, device=gpu)
+    weights = torch.ones(5, 1, device=gpu)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = moe(x, ids, weights)
+    ids.fill_(7)
+    graph.replay()
+    assert y.unique().tolist() == [8 * 4096]
+
+
+def test_plans_explain_themselves_and_can_be_forced(device):
+    moe = tagged(4, device, precision="a8")
+    plan = moe.plan(tokens=64, top_k=2)
+    assert (plan.precision, plan.allowed_precision) == ("a16", "a8")
+    assert plan.workspace_bytes == moe.workspace_bytes(64, 2)
+    assert plan.kernel in str(plan) and "runs at 16 bits" in str(plan)
+    for kernel in plan.rejected:
+        assert f"not {kernel}: " in str(plan)
+        assert moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel == kernel
+
+
+def test_a_missing_gpu_is_an_error():
+    with pytest.raises((RuntimeError, ValueError), match="cuda:99"):
+        anyfp4.Linear(ones(1, 16), device="cuda:99")
+
+
+def test_fp32_is_for_the_cpu(gpu):
+    with pytest.raises(ValueError, match="not FP32"):
+        anyfp4.Linear(ones(1, 16))(torch.ones(16, device=gpu))
+
+
+CODES, SCALES = np.zeros((4, 16), np.uint8), np.zeros((4, 2), np.uint8)
+X = np.ones((2, 16), np.float32)
+IDS, WEIGHTS = np.zeros((2, 1), np.int32), np.ones((2, 1), np.float32)
+
+
+def linear(**options):
+    return anyfp4.Linear(ones(16, 16), **({"device": "cpu"} | options))
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "action"),
+    [
+        (ValueError, "unknown format", lambda: anyfp4.Weight("fp4", CODES, SCALES)),
+        (ValueError, "each 32 columns", lambda: anyfp4.Weight("mxfp4", CODES, SCALES)),
+        (ValueError, "columns", lambda: anyfp4.Weight("nvfp4", CODES, SCALES[:3])),
+        (ValueError, r"\[N, K/2\]", lambda: anyfp4.Weight("nvfp4", CODES[0], SCALES[0])),
+        (TypeError, "not float32", lambda: anyfp4.Weight("nvfp4", CODES, SCALES.astype("f"))),
+        (TypeError, "not list", lambda: anyfp4.Weight("nvfp4", CODES.tolist(), SCALES)),
+        (ValueError, "positive", lambda: anyfp4.Weight("nvfp4", CODES, SCALES, -1)),
+        (ValueError, "global_scale", lambda: anyfp4.Weight("nvfp4", CODES, SCALES, [1, 2])),
+        (ValueError, "bias", lambda: anyfp4.Weight("nvfp4", CODES, SCALES, bias=np.ones(3))),
+        (TypeError, "Weight", lambda: anyfp4.Linear(CODES)),
+        (ValueError, "one matrix", lambda: anyfp4.Linear(ones(2, 16, 16))),
+        (ValueError, "inputs", lambda: anyfp4.Linear([ones(1, 16), ones(1, 32)])),
+        (ValueError, "unknown precision", lambda: linear(precision="fp8")),
+        (ValueError, "unknown device", lambda: linear(device="tpu")),
+        (ValueError, r"\[..., 16\]", lambda: linear()(X[:, :8])),
+        (TypeError, "not float64", lambda: linear()(X.astype("d"))),
+        (TypeError, "not >f4", lambda: linear()(X.astype(">f4"))),
+        (ValueError, "on meta", lambda: linear()(torch.ones(16, device="meta"))),
+        (TypeError, "out must be", lambda: linear()(X, out=X.astype("e"))),
+        (ValueError, "overlap", lambda: linear()(X, out=X)),
+        (ValueError, "read-only", lambda: linear()(X, out=np.broadcast_to(X.copy(), X.shape))),
+        (ValueError, "contiguous", lambda: linear()(X, out=np.ones((16, 2), "f").T)),
+        (ValueError, "needs a gate", lambda: anyfp4.MoE(up=ones(16, 16), down=ones(16, 16))),
+        (ValueError, "must be 16x32", lambda: anyfp4.MoE(*3 * [ones(32, 16)])),
+        (ValueError, "has no limit", lambda: tagged(1, "cpu", limit=7)),
+        (ValueError, "names expert 2", lambda: tagged(2, "cpu", expert_map=[2])),
+        (ValueError, "top_k", lambda: tagged(1, "cpu")(X, IDS[:1], WEIGHTS[:1])),
+        (TypeError, "int32 or int64", lambda: tagged(1, "cpu")(X, WEIGHTS, WEIGHTS)),
+    ],
+)
+def test_bad_arguments(error, cause, action):
+    with pytest.raises(error, match=cause):
+        action()
+
+
+def test_importing_and_running_need_no_torch():
+    script = """
+import sys
+sys.modules["torch"] = None
+import anyfp4, numpy as np
+w = anyfp4.Weight("mxfp4", np.full((1, 16), 0x22, np.uint8), np.full((1, 1), 127, np.uint8))
+print(anyfp4.Linear(w, device="cpu")(np.ones(32, np.float16)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[32.]\n"

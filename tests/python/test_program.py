@@ -1,0 +1,99 @@
+"""The command line, and the binaries themselves."""
+
+import os
+import re
+import subprocess
+from importlib.metadata import files
+
+import anyfp4
+import pytest
+import torch
+from conftest import BUILD, FIXTURES, cli, cli_json
+
+LIBRARY = BUILD / "src" / "libanyfp4.so"
+SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "config", sorted(FIXTURES.glob("[!r]*/config.json")), ids=lambda p: p.parent.name
+)
+def test_check_passes(config, device, dtype):
+    report = cli_json("check", config.parent, "--device", device, "--dtype", dtype)
+    assert report["passed"] and report["layers_passed"] == len(report["layers"]) > 0
+    assert (report["device"] == "CPU") == (device == "cpu")
+
+
+def test_check_fails_where_a_result_is_wrong(editable):
+    # The layer's outputs don't fit FP16.
+    name = "model.layers.0.self_attn.k_proj"
+    copy = editable(SPARSE.name).tensors(lambda t: t[f"{name}.weight_scale_2"].fill_(1e6))
+    result = cli("check", copy.folder, "--dtype", "fp16")
+    assert result.returncode == 1
+    assert f"{name}, 1 token(s): " in result.stdout and "4 of 5 FP4 layers" in result.stdout
+
+
+def test_bench_checks_each_cell(device):
+    shapes = ("--linear", "2048x1024", "--moe", "512,256,8,2,relu2")
+    report = cli_json("bench", *shapes, "--format", "mxfp4", "--tokens", "1,3", "--device", device)
+    cells = [(cell["op"], cell["tokens"], cell["passed"]) for cell in report["cells"]]
+    assert cells == [(op, tokens, True) for op in ("linear", "moe") for tokens in (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((), "subcommand"),
+        (("check",), "path is required"),
+        (("check", SPARSE, "--tokens", "0"), "--tokens"),
+        (("check", SPARSE, "--kernel", "best"), "unknown kernel 'best'"),
+        (("plan", SPARSE, "--gpu", "voodoo"), "unknown GPU 'voodoo'"),
+        (("plan", SPARSE, "--gpu", "sm_75"), "sm_80 or later"),
+        (("plan", SPARSE, "--tp", "0"), "at least 1"),
+        (("bench", "--linear", "4096"), "NxK"),
+        (("bench", "--linear", "16x24"), "whole scale blocks"),
+    ],
+)
+def test_bad_usage(arguments, cause):
+    result = cli(*arguments)
+    assert result.returncode == 2 and cause in result.stderr
+
+
+def test_the_default_device_is_the_gpu_if_there_is_one():
+    assert (cli_json("plan", SPARSE)["device"] != "CPU") == torch.cuda.is_available()
+
+
+def test_h3_a_bare_machine_runs_the_usual_kernels():
+    bare = {"PATH": "", "HOME": "/proc", "CUDA_DISABLE_PTX_JIT": "1"}
+    bare["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+    result = cli("check", SPARSE, "--json", env=bare)
+    assert result.returncode == 0
+    usual = cli("check", SPARSE, "--json").stdout
+    assert re.findall('"kernel": .*', result.stdout) == re.findall('"kernel": .*', usual)
+    needed = subprocess.check_output(["readelf", "-d", LIBRARY], text=True)
+    assert not re.search(r"NEEDED.*(libcu|libnv|torch|python)", needed)
+
+
+def test_the_library_exports_only_the_c_api():
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", LIBRARY], text=True)
+    header = (FIXTURES.parents[1] / "include/anyfp4/anyfp4.h").read_text()
+    assert set(symbols.split()) == set(re.findall(r"^ANYFP4_API [^(]*?(\w+)\(", header, re.M))
+
+
+@pytest.mark.parametrize("gpu_name", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130])
+def test_h2_the_planned_image_holds_every_kernel(gpu_name):
+    plan = anyfp4.plan(SPARSE, gpu=f"sm_{gpu_name}", precision="a16")["layers"][0]["plans"][0]
+    if plan["notes"]:
+        pytest.skip("this build has no code for that GPU")
+    (cuobjdump,) = (f.locate() for f in files("nvidia-cuda-cuobjdump") if f.name == "cuobjdump")
+    kind, number = re.fullmatch(r"(sm|compute)_(\d+)f?", plan["image"]).groups()
+    if kind == "compute":
+        assert f"sm_{number}.ptx" in subprocess.check_output(
+            [cuobjdump, "-lptx", LIBRARY], text=True
+        )
+        return
+    usage = subprocess.check_output([cuobjdump, "-res-usage", LIBRARY], text=True)
+    own = "".join(part for part in usage.split("arch = ") if re.match(rf"sm_{number}f?\n", part))
+    # Two dtypes, two layouts and two block sizes.
+    gemms = re.findall(r"Function \w*4sm80\w*:\s+REG:\d+ STACK:(\d+)", own)
+    assert len(gemms) == 8 * (1 + len(plan["rejected"]))

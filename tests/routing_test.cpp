@@ -1,0 +1,60 @@
+// Whatever routing arrays hold, memory stays safe and each valid slot counts exactly once.
+
+#include "device_test.h"
+
+namespace anyfp4::core {
+namespace {
+
+TEST_P(DeviceTest, D1EmptySlots) {
+  const LayerSpec spec = tagged(4);
+  expect_rows(spec, {.ids = {1, -1, 3, -1}, .weights = {0.25}}, {1.5});
+  expect_rows(spec, {.ids = {-1, -1}, .weights = {0.25}}, {0});
+  expect_rows(spec, {.ids = {4, 2, INT32_MIN, INT32_MAX}, .weights = {NAN, 1, INFINITY}}, {3});
+}
+
+TEST_P(DeviceTest, D1RepeatedExpertsCountEachTime) {
+  expect_rows(tagged(2), {.ids = {1, 1, 0, 1, 1}, .weights = {0.25}}, {2.25});
+}
+
+TEST_P(DeviceTest, IdsAndWeightsOfEveryType) {
+  const LayerSpec spec = random().moe(sized(kFormats[0], 32, 48), 5, ActivationKind::kSwiglu);
+  for (const Dtype weights_dtype : {Dtype::kBf16, Dtype::kFp16, Dtype::kFp32}) {
+    for (const int64_t tokens : {1, 9}) {
+      Inputs inputs = random_inputs(random(), spec, tokens, 3, Dtype::kFp16);
+      inputs.weights = random().expert_weights(tokens, 3, weights_dtype);
+      inputs.weights_dtype = weights_dtype;
+      inputs.ids_dtype = Dtype::kInt64;
+      inputs.ids[1] += int64_t{1} << 32;  // a valid id, if its upper half were dropped
+      expect_reference(spec, inputs);
+    }
+  }
+}
+
+TEST_P(DeviceTest, D2ExpertParallelRanks) {
+  Token token{.ids = {1, 6, 3, 7, 8, -2}, .weights = {0.25}};
+  token.expert_map = {0, 1, 2, 3, -1, -1, -1, -1};
+  expect_rows(tagged(4), token, {1.5});
+  token.expert_map = {-1, -1, -1, 4, 0, 1, 2, 3};  // 4 is no local expert either
+  expect_rows(tagged(4, 4), token, {3.75});
+}
+
+TEST_P(DeviceTest, D3AllTokensOnOneExpert) {
+  const LayerSpec spec = tagged(256);
+  for_each_kernel(
+      spec, repeat(spec, {.ids = {255}, .weights = {1}}, 20000, Dtype::kBf16),
+      [](auto& layer, auto& trial) { expect_values(run(layer, trial), 32, Dtype::kBf16, {256}); });
+}
+
+TEST_P(DeviceTest, D4WhereTheRouterWeightGoes) {
+  LayerSpec spec = tagged(4);
+  const Token token{.ids = {2}, .weights = {0.5}};
+  expect_rows(spec, token, {1.5});
+  spec.moe.routed_scale = 2.5;
+  expect_rows(spec, token, {3.75});
+  spec.moe.routed_scale = 1;
+  spec.moe.weights_on_input = true;
+  expect_rows(spec, token, {0.75});
+}
+
+}  // namespace
+}  // namespace anyfp4::core

@@ -1,0 +1,250 @@
+// A call allocates nothing, never waits for the host, keeps no state, and repeats to the bit.
+
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+#include "device_test.h"
+#include "harness/timing.h"
+
+#if ANYFP4_WITH_CUDA
+#include "harness/gpu.h"
+#include "neighbours.h"
+#endif
+
+namespace anyfp4::core {
+namespace {
+
+using Work = std::function<void(void* stream)>;
+
+// On a GPU, replays a graph of the work, whose capture fails if that allocates or waits.
+std::function<void()> replayable([[maybe_unused]] const Backend& backend, const Work& work) {
+#if ANYFP4_WITH_CUDA
+  if (backend.device().is_gpu())
+    return [graph = std::make_shared<Graph>(work)] { graph->replay(); };
+#endif
+  return [work] { work(nullptr); };
+}
+
+Work calling(const Layer& layer, Call call, int times = 1) {
+  return [&layer, call, times](void* stream) mutable {
+    call.queue.stream = stream;
+    for (int i = 0; i < times; ++i) layer.run(call);
+  };
+}
+
+template <typename T>
+void overwrite(const Backend& backend, const void* array, const std::vector<T>& values,
+               Dtype dtype) {
+  backend.copy(const_cast<void*>(array), upload(backend, values, dtype).get(),
+               values.size() * bytes_of(dtype));
+}
+
+void fill_input([[maybe_unused]] const Backend& backend, void* x, int count, uint16_t bits,
+                [[maybe_unused]] void* stream) {
+#if ANYFP4_WITH_CUDA
+  if (backend.device().is_gpu()) return launch_slow_fill(x, count, bits, stream);
+#endif
+  std::fill_n(static_cast<uint16_t*>(x), count, bits);
+}
+
+// On two threads; on a GPU also on two streams, beside a kernel that holds half the SMs.
+void side_by_side([[maybe_unused]] const Backend& backend, const Work& one, const Work& other) {
+#if ANYFP4_WITH_CUDA
+  if (backend.device().is_gpu()) {
+    const std::array streams = {make_stream(), make_stream(), make_stream()};
+    void* pinned = nullptr;
+    check_cuda(cudaMallocHost(&pinned, sizeof(int)), "pinning");
+    const Owned<void*> owner(pinned, cudaFreeHost);
+    int* hold = static_cast<int*>(pinned);
+    *hold = 1;
+    launch_hog(hold, backend.device().sm_count, backend.device().shared_bytes_per_block,
+               streams[2].get());
+    {
+      const std::jthread thread(other, streams[1].get());
+      one(streams[0].get());
+    }
+    EXPECT_EQ(cudaStreamSynchronize(streams[0].get()), cudaSuccess);
+    EXPECT_EQ(cudaStreamSynchronize(streams[1].get()), cudaSuccess);
+    EXPECT_EQ(cudaStreamQuery(streams[2].get()), cudaErrorNotReady);
+    *hold = 0;
+    return synchronize(backend);
+  }
+#endif
+  const std::jthread thread(other, nullptr);
+  one(nullptr);
+}
+
+size_t hash_of(const std::vector<float>& values) {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+}
+
+TEST_P(DeviceTest, F1PaddingRowsDoNotReachOtherRows) {
+  for (const LayerSpec& spec :
+       {random().linear(sized(kFormats[2], 40, 96)),
+        random().moe(sized(kFormats[0], 48, 80), 3, ActivationKind::kGptOss)}) {
+    for (const Dtype dtype : dtypes()) {
+      Inputs inputs = random_inputs(random(), spec, 8, 2, dtype);
+      for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+        std::vector<size_t> hashes;
+        for (const float padding : {0.0F, NAN, INFINITY}) {
+          std::fill(inputs.x.begin() + 5 * spec.inputs(), inputs.x.end(), padding);
+          overwrite(backend(), trial.call().x, inputs.x, dtype);
+          layer.run(trial.call());
+          hashes.push_back(hash_of(trial.output(sample_tokens(5, 5))));
+        }
+        EXPECT_EQ(hashes, std::vector(3, hashes[0]));
+      });
+    }
+  }
+}
+
+TEST_P(DeviceTest, F2ReplayWithNewRouting) {
+  const LayerSpec spec = tagged(8);
+  for (const int64_t tokens : kBatches) {
+    const auto check = [&](const Layer& layer, const Trial& trial) {
+      const auto replay = replayable(backend(), calling(layer, trial.call()));
+      for (const int id : {0, 7}) {
+        overwrite(backend(), trial.call().routing.ids, std::vector<int64_t>(tokens, id),
+                  Dtype::kInt32);
+        replay();
+        expect_values(trial.output(), 32, Dtype::kBf16, {id + 1.0});
+      }
+    };
+    for_each_kernel(spec, repeat(spec, {.ids = {0}, .weights = {1}}, tokens, Dtype::kBf16), check);
+  }
+}
+
+TEST_P(DeviceTest, F2ReplayWithNewRandomData) {
+  const LayerSpec spec = random().moe(sized(kFormats[0], 96, 2688), 16, ActivationKind::kRelu2);
+  for (const int64_t tokens : kBatches) {
+    const std::array batches = {random_inputs(random(), spec, tokens, 3, Dtype::kBf16),
+                                random_inputs(random(), spec, tokens, 3, Dtype::kBf16)};
+    const std::vector<int64_t> sample = sample_tokens(tokens, 9);
+    const Expected expected = expected_output(spec, batches[1], sample);
+    const Memory x = upload(backend(), batches[0].x, Dtype::kBf16);
+    const Memory new_x = upload(backend(), batches[1].x, Dtype::kBf16);
+    for_each_kernel(spec, batches[0], [&](const Layer& layer, const Trial& trial) {
+      const Call& call = trial.call();
+      const auto replay = replayable(backend(), calling(layer, call));
+      for (const int i : {0, 1}) {
+        backend().copy(const_cast<void*>(call.x), (i == 0 ? x : new_x).get(),
+                       2 * batches[i].x.size());
+        overwrite(backend(), call.routing.ids, batches[i].ids, Dtype::kInt32);
+        overwrite(backend(), call.routing.weights, batches[i].weights, Dtype::kFp32);
+        replay();
+      }
+      EXPECT_EQ(compare(expected, trial.output(sample)).wrong, 0);
+    });
+  }
+}
+
+TEST_P(DeviceTest, F3TwoStreams) {
+  const LayerSpec spec = random().moe(sized(kFormats[0], 64, 128), 8, ActivationKind::kSwiglu);
+  const LayerSpec other_spec = random().linear(sized(kFormats[2], 200, 256));
+  const Layer other(other_spec, backend());
+  Trial other_trial(other, random_inputs(random(), other_spec, 9, 1, Dtype::kFp16));
+  for_each_kernel(spec, random_inputs(random(), spec, 9, 2, Dtype::kBf16),
+                  [&](const Layer& layer, const Trial& trial) {
+                    other_trial.call().kernel = trial.call().kernel;
+                    const std::pair alone(run(layer, trial), run(other, other_trial));
+                    trial.poison();
+                    other_trial.poison();
+                    side_by_side(backend(), calling(layer, trial.call(), 1000),
+                                 calling(other, other_trial.call(), 1000));
+                    EXPECT_EQ(std::pair(trial.output(), other_trial.output()), alone);
+                  });
+}
+
+TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
+  constexpr int kRounds = 100;
+  // ReLU^2 returns n^2, which FP16 holds up to rounding.
+  for (const LayerSpec& spec : {LayerSpec{.parts = {flat(16, 1)}}, tagged(1)}) {
+    for (const int64_t tokens : kBatches) {
+      const int64_t count = tokens * spec.inputs();
+      const Memory out = backend().allocate(2 * count * kRounds);
+      const auto check = [&](const Layer& layer, const Trial& trial) {
+        for (const bool dependent_launch : {true, false}) {
+          backend().fill(out.get(), 0xFF, 2 * count * kRounds);
+          replayable(backend(), [&](void* stream) {
+            Call call = trial.call();
+            call.queue = {stream, dependent_launch};
+            for (int n = 1; n <= kRounds; ++n) {
+              fill_input(backend(), const_cast<void*>(call.x), static_cast<int>(count),
+                         fp16_bits(static_cast<float>(n)), stream);
+              call.out = out.get() + 2 * count * (n - 1);
+              layer.run(call);
+            }
+          })();
+          std::vector<uint16_t> bits(count * kRounds);
+          backend().copy(bits.data(), out.get(), 2 * bits.size());
+          for (int n = 1; n <= kRounds; ++n) {
+            const uint16_t expected = fp16_bits(static_cast<float>(spec.down ? n * n : 16 * n));
+            ASSERT_EQ(
+                std::count(bits.begin() + count * (n - 1), bits.begin() + count * n, expected),
+                count)
+                << "round " << n;
+          }
+        }
+      };
+      for_each_kernel(spec, repeat(spec, {.ids = {0}, .weights = {1}}, tokens, Dtype::kFp16),
+                      check);
+    }
+  }
+}
+
+// Each call reads the last one's output, with other routing, in the same workspace.
+TEST_P(DeviceTest, F4ChainedCallsEqualSeparateOnes) {
+  const LayerSpec spec =
+      random().moe(sized(kFormats[0], 64, 256), 16, ActivationKind::kGptOss, true);
+  for (const int64_t tokens : kBatches) {
+    const Inputs inputs = random_inputs(random(), spec, tokens, 4, Dtype::kBf16);
+    std::vector<Memory> routings(12);
+    for (Memory& ids : routings)
+      ids = upload(backend(), random().expert_ids(tokens, 4, 16), Dtype::kInt32);
+    const Memory spare = backend().allocate(2 * inputs.x.size());
+    for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+      const auto chain = [&](bool dependent_launch) {
+        trial.poison();
+        replayable(backend(), [&](void* stream) {
+          Call call = trial.call();
+          call.queue = {stream, dependent_launch};
+          for (size_t i = 0; i < routings.size(); ++i) {
+            call.routing.ids = routings[i].get();
+            call.out = i % 2 == 0 ? spare.get() : trial.call().out;
+            layer.run(call);
+            call.x = call.out;
+          }
+        })();
+        return trial.output();
+      };
+      EXPECT_TRUE(chain(true) == chain(false));
+    });
+  }
+}
+
+TEST_P(DeviceTest, G1TheSameBitsEveryTimeAndInAnotherProcess) {
+  const LayerSpec spec = random().moe(sized(kFormats[0], 128, 128), 128, ActivationKind::kSwiglu);
+  const char* parent_hashes = std::getenv("ANYFP4_TEST_HASHES");  // NOLINT(concurrency-mt-unsafe)
+  std::string hashes;
+  for_each_kernel(spec, random_inputs(random(), spec, 4097, 16, Dtype::kBf16),
+                  [&](const Layer& layer, const Trial& trial) {
+                    const size_t first = hash_of(run(layer, trial));
+                    for (int i = 1; i < (parent_hashes == nullptr ? 100 : 1); ++i) {
+                      ASSERT_EQ(hash_of(run(layer, trial)), first) << "run " << i;
+                    }
+                    hashes += fmt::format("{:x} ", first);
+                  });
+  // This style of death test runs the whole test again in a new process, up to the statement.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  setenv("ANYFP4_TEST_HASHES", hashes.c_str(), 0);
+  EXPECT_EXIT(std::_Exit(parent_hashes != nullptr && hashes == parent_hashes ? 0 : 1),
+              testing::ExitedWithCode(0), "");
+  unsetenv("ANYFP4_TEST_HASHES");
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+}  // namespace
+}  // namespace anyfp4::core
