@@ -95,8 +95,10 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
   const auto dtype = parse<Dtype>("dtype", options.run.dtype);
   Synthetic random;
   const WeightShape shape{format, usual_block(format), own.rows, own.columns};
-  const LayerSpec spec =
+  LayerSpec spec =
       own.experts > 0 ? random.moe(shape, own.experts, own.activation) : random.linear(shape);
+  // The layers allow anything, and each batch's plan what that batch does.
+  spec.precision = Precision::kA4;
   const std::vector<Layer> copies =
       cold_copies(spec, backend, parse_option<Layout>("layout", options.run.layout));
 
@@ -105,8 +107,8 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
     problem.precision = batch.precision;
     const Plan plan = select_plan(problem, backend.device(), options.run.kernel);
     Synthetic batch_random(batch.tokens);
-    const Benchmark benchmark(copies, spec,
-                              random_inputs(batch_random, spec, batch.tokens, own.top_k, dtype));
+    const Inputs inputs = random_inputs(batch_random, spec, batch.tokens, own.top_k, dtype);
+    Benchmark benchmark(copies, spec, inputs);
     const bool passed = benchmark.check(plan).wrong == 0;
     const double us = benchmark.time_us(plan, true);
     const bool overlaps = backend.device().capability >= 90;
@@ -120,7 +122,7 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
          {"passed", passed},
          {"us", us},
          {"us_without_dependent_launch", overlaps ? benchmark.time_us(plan, false) : us},
-         {"floor_us", benchmark.floor_us(rates)},
+         {"floor_us", benchmark.floor_us(rates, batch.precision)},
          {"tflops", benchmark.flops() / us / 1e6},
          {"packed_over_stored",
           static_cast<double>(copies.front().packed_bytes()) /
@@ -130,7 +132,11 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
 
 void print_cells(const Report& cells, const Device& device, const Rates& rates) {
   fmt::print("{}: reads {:.0f} GB/s", device.name, rates.bytes_per_us / 1e3);
-  if (device.is_gpu()) fmt::print(", mma.sync does {:.0f} TFLOP/s", rates.flops_per_us / 1e6);
+  if (device.is_gpu()) fmt::print(", mma.sync does {:.0f} TFLOP/s", rates.mma_flops_per_us / 1e6);
+  if (rates.fp8_flops_per_us > rates.mma_flops_per_us) {
+    fmt::print(", wgmma {:.0f} in BF16 and {:.0f} in FP8", rates.flops_per_us / 1e6,
+               rates.fp8_flops_per_us / 1e6);
+  }
   fmt::print("\n\n");
   std::vector<Row> rows = {{"case", "format", "allows", "kernel", "tokens", "us", "no overlap",
                             "floor", "us/floor", "TFLOP/s", "result"}};
@@ -173,7 +179,9 @@ int bench(const BenchOptions& options) {
     fmt::print("{}\n", dump({{"device", backend.device().name},
                              {"dtype", options.run.dtype},
                              {"gigabytes_per_second", rates.bytes_per_us / 1e3},
-                             {"mma_tflops", rates.flops_per_us / 1e6},
+                             {"mma_tflops", rates.mma_flops_per_us / 1e6},
+                             {"a16_tflops", rates.flops_per_us / 1e6},
+                             {"a8_tflops", rates.fp8_flops_per_us / 1e6},
                              {"cells", cells}},
                             2));
   } else {

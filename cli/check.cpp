@@ -22,9 +22,10 @@ Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inpu
   const Plan plan = select_plan(problem, layer.backend().device(), kernel);
   const Trial trial(layer, inputs);
   layer.run(trial.call(), plan);
-  const std::vector<int64_t> sample = sample_tokens(
-      inputs.tokens, std::max(kFewestSampled, kReferenceProducts / problem.products_per_token()));
-  const Comparison result = compare(expected_output(spec, inputs, sample), trial.output(sample));
+  Reference reference(spec, inputs,
+                      std::max(kFewestSampled, kReferenceProducts / problem.products_per_token()));
+  const std::vector<float> output = trial.output(reference.sample());
+  const Comparison result = compare(reference.at(plan.precision), output);
 
   const int calls = layer.backend().device().is_gpu() ? kTimedCalls : 1;
   const auto work = [&](void* stream) {
@@ -36,8 +37,10 @@ Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inpu
                    {"kernel", plan.first.kernel->name},
                    {"precision", name_of(plan.precision)},
                    {"passed", result.wrong == 0},
-                   {"compared_tokens", sample.size()},
+                   {"compared_tokens", reference.sample().size()},
                    {"error_over_tolerance", std::min(result.worst, 1e30)},
+                   {"error_against_16_bits",
+                    std::fmin(relative_error(reference.at(Precision::kA16), output), 1e30)},
                    {"us", median_us(layer.backend(), work, kTimingBudgetUs) / calls}};
   if (result.wrong > 0) {
     report["failure"] = fmt::format("{} outputs are wrong; {}", result.wrong, result.worst_element);
@@ -48,17 +51,19 @@ Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inpu
 void print_results(const Report& report) {
   fmt::print("{} checkpoint on {}, {} activations\n\n", report["dialect"].get<std::string>(),
              report["device"].get<std::string>(), report["dtype"].get<std::string>());
-  std::vector<Row> rows = {
-      {"layer", "format", "shape", "kernel", "tokens", "us", "error/tolerance", "result"}};
+  std::vector<Row> rows = {{"layer", "format", "shape", "kernel", "tokens", "us", "error/tolerance",
+                            "against a16", "result"}};
   std::string failures;
   for (const Report& layer : report["layers"]) {
     Row heading = {layer["name"], format_format(layer), format_shape(layer)};
     for (const Report& run : layer["runs"]) {
       Row row = std::exchange(heading, Row(heading.size()));
-      row.insert(row.end(), {run["kernel"], run["tokens"].dump(),
-                             fmt::format("{:.1f}", run["us"].get<double>()),
-                             fmt::format("{:.2g}", run["error_over_tolerance"].get<double>()),
-                             run["passed"] == true ? "ok" : "FAILED"});
+      row.insert(
+          row.end(),
+          {run["kernel"], run["tokens"].dump(), fmt::format("{:.1f}", run["us"].get<double>()),
+           fmt::format("{:.2g}", run["error_over_tolerance"].get<double>()),
+           fmt::format("{:.2g}%", 100 * run["error_against_16_bits"].get<double>()),
+           run["passed"] == true ? "ok" : "FAILED"});
       rows.push_back(row);
       if (run["passed"] == true) continue;
       failures += fmt::format("{}, {} token(s): {}\n", printable(layer["name"].get<std::string>()),

@@ -1,7 +1,8 @@
-# Finds nvcc and sets ANYFP4_WITH_CUDA and ANYFP4_BUILT_IMAGES.
+# Finds nvcc and sets ANYFP4_WITH_CUDA, ANYFP4_WITH_SM90 and ANYFP4_BUILT_IMAGES.
 include(CheckLanguage)
 
 set(ANYFP4_WITH_CUDA 0)
+set(ANYFP4_WITH_SM90 0)
 set(ANYFP4_BUILT_IMAGES "")
 if(ANYFP4_GPU_IMAGES)
   check_language(CUDA)
@@ -23,7 +24,15 @@ set(ANYFP4_WITH_CUDA 1)
 set(ANYFP4_BUILT_IMAGES ${ANYFP4_GPU_IMAGES})
 
 string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr --compress-mode=size")
-foreach(image IN LISTS ANYFP4_GPU_IMAGES)
-  string(REPLACE "sm_" "compute_" virtual ${image})
-  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=${virtual},code=${image}")
-endforeach()
+if(sm_90 IN_LIST ANYFP4_GPU_IMAGES)
+  set(ANYFP4_WITH_SM90 1)
+endif()
+
+# Images go by target, so that a kernel for one GPU is never built for another with an empty body.
+function(anyfp4_build_for target)
+  foreach(image IN LISTS ARGN)
+    string(REPLACE "sm_" "compute_" virtual ${image})
+    target_compile_options(${target} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=${virtual},code=${image}>")
+  endforeach()
+endfunction()

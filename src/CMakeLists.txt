@@ -19,6 +19,7 @@ add_library(anyfp4_core STATIC
   layer/projection.cpp
   layer/workspace.cpp
   plan/cost.cpp
+  plan/cost_wgmma.cpp
   plan/device.cpp
   plan/explain.cpp
   plan/model.cpp
@@ -48,23 +49,45 @@ target_link_options(anyfp4 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURC
 # Random layers, the reference and timing.
 add_library(anyfp4_harness STATIC
   format/reference.cpp
+  format/reference_fp8.cpp
   harness/benchmark.cpp
   harness/synthetic.cpp
   harness/timing.cpp
   harness/trial.cpp)
 target_link_libraries(anyfp4_harness PUBLIC anyfp4_core)
 
-if(ANYFP4_WITH_CUDA)
-  target_sources(anyfp4_core PRIVATE cuda/backend.cpp cuda/pack.cu cuda/rows.cu cuda/sort.cu)
-  target_link_libraries(anyfp4_core PUBLIC CUDA::cudart_static)
-  target_sources(anyfp4_harness PRIVATE harness/ceilings.cu)
-  foreach(layout Tiled Blackwell)
-    foreach(block 16 32)
-      set(gemms anyfp4_gemms_${layout}_${block})
-      add_library(${gemms} OBJECT cuda/sm80/gemms.cu)
-      target_include_directories(${gemms} PRIVATE .)
-      target_compile_definitions(${gemms} PRIVATE ANYFP4_LAYOUT=${layout}Layout ANYFP4_BLOCK=${block})
-      target_sources(anyfp4_core PRIVATE $<TARGET_OBJECTS:${gemms}>)
-    endforeach()
-  endforeach()
+if(NOT ANYFP4_WITH_CUDA)
+  return()
 endif()
+
+target_sources(anyfp4_core PRIVATE
+  cuda/backend.cpp cuda/pack.cu cuda/quantize.cu cuda/rows.cu cuda/sm90/launch.cpp cuda/sort.cu)
+set_source_files_properties(cuda/backend.cpp harness/timing.cpp PROPERTIES
+  COMPILE_DEFINITIONS ANYFP4_WITH_SM90=${ANYFP4_WITH_SM90})
+target_link_libraries(anyfp4_core PUBLIC CUDA::cudart_static)
+target_sources(anyfp4_harness PRIVATE harness/ceilings.cu)
+anyfp4_build_for(anyfp4_core ${ANYFP4_GPU_IMAGES})
+anyfp4_build_for(anyfp4_harness ${ANYFP4_GPU_IMAGES})
+if(ANYFP4_WITH_SM90)
+  add_library(anyfp4_hopper_ceilings OBJECT harness/hopper_ceilings.cu)
+  target_include_directories(anyfp4_hopper_ceilings PRIVATE .)
+  anyfp4_build_for(anyfp4_hopper_ceilings sm_90a)
+  target_sources(anyfp4_harness PRIVATE $<TARGET_OBJECTS:anyfp4_hopper_ceilings>)
+endif()
+
+function(add_gemms folder layout block)
+  set(gemms anyfp4_${folder}_${layout}_${block})
+  add_library(${gemms} OBJECT cuda/${folder}/gemms.cu)
+  target_include_directories(${gemms} PRIVATE .)
+  target_compile_definitions(${gemms} PRIVATE ANYFP4_LAYOUT=${layout}Layout ANYFP4_BLOCK=${block})
+  anyfp4_build_for(${gemms} ${ARGN})
+  target_sources(anyfp4_core PRIVATE $<TARGET_OBJECTS:${gemms}>)
+endfunction()
+
+foreach(block 16 32)
+  add_gemms(sm80 Tiled ${block} ${ANYFP4_GPU_IMAGES})
+  add_gemms(sm80 Blackwell ${block} ${ANYFP4_GPU_IMAGES})
+  if(ANYFP4_WITH_SM90)
+    add_gemms(sm90 Tiled ${block} sm_90a)
+  endif()
+endforeach()

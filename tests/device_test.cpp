@@ -37,31 +37,42 @@ std::vector<Layout> DeviceTest::layouts() {
   return {Layout::kPanel};
 }
 
-std::vector<std::string_view> DeviceTest::kernels() {
-  std::vector<std::string_view> names = {""};
+std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision precision) {
+  std::vector<std::string_view> names;
+  if (precision == Precision::kA16) names.emplace_back("");
   for (const Kernel& kernel : kKernels) {
     // The CPU's one kernel is the planner's choice.
-    if (on_gpu() && kernel.family != Family::kCpu) names.emplace_back(kernel.name);
+    if (on_gpu() && kernel.precision == precision &&
+        device_refusal(kernel, layout, backend().device()) == nullptr) {
+      names.emplace_back(kernel.name);
+    }
   }
   return names;
 }
 
 void DeviceTest::for_each_kernel(const LayerSpec& spec, const Inputs& inputs,
                                  const Visitor& visit) {
-  for (const Layout layout : layouts()) {
-    const Layer layer(spec, backend(), layout);
-    Trial trial(layer, inputs);
-    const Call fresh = trial.call();
-    for (const std::string_view kernel : kernels()) {
-      SCOPED_TRACE(fmt::format("kernel '{}', {} layout, {}, {} tokens, {}/{} {}x{}", kernel,
-                               name_of(layout), name_of(inputs.dtype), inputs.tokens,
-                               name_of(spec.parts[0].shape.format), spec.parts[0].shape.block,
-                               spec.parts[0].shape.rows, spec.inputs()));
-      trial.call() = fresh;
-      trial.call().kernel = kernel;
-      trial.poison();
-      visit(layer, trial);
-      if (HasFailure()) return;
+  for (const Precision precision : {Precision::kA16, Precision::kA8}) {
+    for (const Layout layout : layouts()) {
+      if (kernels(layout, precision).empty()) continue;
+      LayerSpec allowing = spec;
+      allowing.precision = std::max(spec.precision, precision);
+      const Layer layer(allowing, backend(), layout);
+      if (precision == Precision::kA8 && layer.problem(1, 1, inputs.dtype).scale_span > 11)
+        continue;
+      Trial trial(layer, inputs);
+      const Call fresh = trial.call();
+      for (const std::string_view kernel : kernels(layout, precision)) {
+        SCOPED_TRACE(fmt::format("kernel '{}', {} layout, {}, {} tokens, {}/{} {}x{}", kernel,
+                                 name_of(layout), name_of(inputs.dtype), inputs.tokens,
+                                 name_of(spec.parts[0].shape.format), spec.parts[0].shape.block,
+                                 spec.parts[0].shape.rows, spec.inputs()));
+        trial.call() = fresh;
+        trial.call().kernel = kernel;
+        trial.poison();
+        visit(layer, trial);
+        if (HasFailure()) return;
+      }
     }
   }
 }
@@ -71,14 +82,18 @@ std::vector<float> DeviceTest::run(const Layer& layer, const Trial& trial) {
   return trial.output();
 }
 
+void DeviceTest::expect_match(Reference& reference, const Layer& layer, const Trial& trial) {
+  const Comparison result =
+      compare(reference.at(layer.plan(trial.call()).precision), trial.output(reference.sample()));
+  EXPECT_EQ(result.wrong, 0) << result.worst_element;
+}
+
 void DeviceTest::expect_reference(const LayerSpec& spec, const Inputs& inputs,
                                   int64_t most_tokens) {
-  const std::vector<int64_t> sample = sample_tokens(inputs.tokens, most_tokens);
-  const Expected expected = expected_output(spec, inputs, sample);
+  Reference reference(spec, inputs, most_tokens);
   for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
     layer.run(trial.call());
-    const Comparison result = compare(expected, trial.output(sample));
-    EXPECT_EQ(result.wrong, 0) << result.worst_element;
+    expect_match(reference, layer, trial);
   });
 }
 
@@ -114,10 +129,24 @@ void DeviceTest::expect_values(std::span<const float> actual, int64_t width, Dty
 void DeviceTest::expect_rows(const LayerSpec& spec, const Token& token,
                              const std::vector<double>& row) {
   for (const Dtype dtype : token.only ? std::vector{*token.only} : dtypes()) {
+    const Expected fp8 =
+        expected_output(spec, repeat(spec, token, 1, dtype), sample_tokens(1, 1), Precision::kA8);
+    for (int64_t i = 0; i < std::ssize(fp8.value); ++i) {
+      // No case rounds more than one operand inexactly.
+      ASSERT_NEAR(fp8.value[i], padded(row, i), std::abs(padded(row, i)) / 16) << "output " << i;
+    }
     for (const int64_t tokens : kBatches) {
       for_each_kernel(spec, repeat(spec, token, tokens, dtype),
                       [&](const Layer& layer, const Trial& trial) {
-                        expect_values(run(layer, trial), layer.outputs(), dtype, row);
+                        const std::vector<float> actual = run(layer, trial);
+                        if (layer.plan(trial.call()).precision == Precision::kA16) {
+                          return expect_values(actual, layer.outputs(), dtype, row);
+                        }
+                        for (size_t first = 0; first < actual.size(); first += layer.outputs()) {
+                          const Comparison result =
+                              compare(fp8, std::span(actual).subspan(first, layer.outputs()));
+                          ASSERT_EQ(result.wrong, 0) << result.worst_element;
+                        }
                       });
     }
   }

@@ -40,22 +40,27 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   static std::vector<Dtype> dtypes();
   static std::vector<Layout> layouts();
 
-  // The planner's choice (""), and then each of the device's kernels.
-  static std::vector<std::string_view> kernels();
+  // The planner's choice (""), and then each kernel of that precision that the device runs.
+  static std::vector<std::string_view> kernels(Layout layout,
+                                               Precision precision = Precision::kA16);
 
   using Visitor = std::function<void(const Layer&, Trial&)>;
 
-  // Gives `visit` a fresh trial for each layout and kernel. It has not run yet.
+  // Gives `visit` a fresh trial for each layout and kernel. It has not run yet. The FP8 kernels
+  // get a copy of the layer that allows them, unless its scales lie too far apart.
   static void for_each_kernel(const LayerSpec& spec, const Inputs& inputs, const Visitor& visit);
 
   static std::vector<float> run(const Layer& layer, const Trial& trial);
+
+  // Of a trial that has run.
+  static void expect_match(Reference& reference, const Layer& layer, const Trial& trial);
 
   // Compares every element of up to `most_tokens` tokens.
   static void expect_reference(const LayerSpec& spec, const Inputs& inputs,
                                int64_t most_tokens = INT64_MAX);
 
   // At every batch size and dtype, each row must be `row` (padded with its last value), to one
-  // rounding of the output.
+  // rounding of the output. In FP8 it must match the reference, which must be near `row`.
   static void expect_rows(const LayerSpec& spec, const Token& token,
                           const std::vector<double>& row);
 

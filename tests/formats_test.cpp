@@ -74,7 +74,7 @@ void expect_lossless_packing(const Weight& weight) {
                                .geometry = geometry,
                                .scale_code = scale_code(format, L::kLayout)}};
   for (int row = 0; row < rows; ++row) {
-    write_row<L, kBlock>(job, row, shift_of(scan_row(job, row, 0, 1), job.global_scale), 0, 1);
+    write_row<L, kBlock>(job, row, shift_of(job, scan_row(job, row, 0, 1)), 0, 1);
   }
   for (int row = 0; row < rows; ++row) {
     std::vector<double> expected(geometry.columns);

@@ -21,19 +21,27 @@ TEST_P(FullSizeTest, MatchesTheReference) {
   if (gpu == nullptr) GTEST_SKIP() << "needs a GPU";
   const Model& model = GetParam();
   Synthetic random;
-  const LayerSpec spec = random.moe(model.up, model.experts, model.activation, model.bias);
+  LayerSpec spec = random.moe(model.up, model.experts, model.activation, model.bias);
+  spec.precision = Precision::kA8;
   const Layer layer(spec, *gpu);
   for (const int64_t tokens : {1, 9, 1000, 32768}) {
     SCOPED_TRACE(fmt::format("{} tokens", tokens));
     const Inputs inputs = random_inputs(random, spec, tokens, model.top_k, Dtype::kBf16);
     const Trial trial(layer, inputs);
-    layer.run(trial.call());
-    const std::vector<int64_t> sample = sample_tokens(tokens, 24);
-    const Comparison result = compare(expected_output(spec, inputs, sample), trial.output(sample));
-    EXPECT_EQ(result.wrong, 0) << result.worst_element;
-    // What wasn't written, here or in an earlier step, is still NaN.
-    const std::vector<float> all = trial.output();
-    EXPECT_TRUE(std::all_of(all.begin(), all.end(), [](float y) { return std::isfinite(y); }));
+    Reference reference(spec, inputs, 24);
+    for (const Precision allowed : {Precision::kA16, Precision::kA8}) {
+      Problem problem = layer.problem(tokens, model.top_k, inputs.dtype);
+      problem.precision = allowed;
+      const Plan plan = select_plan(problem, gpu->device());
+      if (plan.precision != allowed) continue;
+      trial.poison();
+      layer.run(trial.call(), plan);
+      const Comparison result = compare(reference.at(allowed), trial.output(reference.sample()));
+      EXPECT_EQ(result.wrong, 0) << result.worst_element;
+      // What wasn't written, here or in an earlier step, is still NaN.
+      const std::vector<float> all = trial.output();
+      EXPECT_TRUE(std::all_of(all.begin(), all.end(), [](float y) { return std::isfinite(y); }));
+    }
   }
 }
 

@@ -36,16 +36,18 @@ void expect_fit(const Plan& plan, int limit) {
   }
 }
 
-TEST(Planner, H1EveryPlanOfEveryKernelFitsThePortableLimit) {
+TEST(Planner, H1EveryPlanOfEveryKernelFits) {
   for (const int capability : kCapabilities) {
-    const Device device = describe_gpu(capability);
+    const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
     for (int64_t tokens = 1; tokens < 40000; tokens += 1 + tokens / 3) {
-      for (const Problem& problem :
-           {linear(1, 16, tokens), linear(4096, 12288, tokens), linear(10304, 2688, tokens),
-            linear(202048, 5120, tokens), moe(2048, 512, 512, 10, tokens),
-            moe(4096, 14336, 8, 2, tokens)}) {
+      for (Problem problem : {linear(1, 16, tokens), linear(4096, 12288, tokens),
+                              linear(10304, 2688, tokens), linear(202048, 5120, tokens),
+                              moe(2048, 512, 512, 10, tokens), moe(4096, 14336, 8, 2, tokens)}) {
+        problem.precision = Precision::kA8;
         for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
-          expect_fit(select_plan(problem, device, kernel.name), 101376);
+          const bool portable = std::string_view(kernel.name).starts_with("sm80");
+          if (!portable && capability != 90) continue;
+          expect_fit(select_plan(problem, device, kernel.name), portable ? 101376 : 232448);
         }
       }
     }
@@ -80,7 +82,7 @@ TEST(Planner, H2EachGpuHasItsLimitAndAnImageThatItLoads) {
     EXPECT_THAT(select_plan(linear(4096, 4096, 1), device).first.kernel->name,
                 StartsWith("sm80_decode"));
     EXPECT_THAT(select_plan(linear(4096, 4096, 512), device).first.kernel->name,
-                StartsWith("sm80_prefill"));
+                StartsWith(capability == 90 ? "sm90_wgmma" : "sm80_prefill"));
   }
   EXPECT_EQ(image_for(121, "sm_120a"), "");
   EXPECT_EQ(image_for(110, "sm_100f"), "");
@@ -110,6 +112,29 @@ TEST(Planner, H5EveryOtherKernelHasAReason) {
   const Report wide = explain(problem, describe_gpu(120));
   EXPECT_EQ(wide["kernel"], "sm80_scalar");
   EXPECT_THAT(wide["rejected"]["sm80_decode_8"].dump(), HasSubstr("more than 2^24 apart"));
+}
+
+TEST(Planner, HopperUsesFp8WhereItIsAllowedFasterAndHoldsTheScales) {
+  const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
+  Problem problem = linear(4096, 4096, 2048);
+  const auto expect = [&](const char* precision, const char* note) {
+    const Report plan = explain(problem, hopper);
+    EXPECT_EQ(plan["precision"], precision);
+    EXPECT_THAT(plan["notes"].dump(), HasSubstr(note));
+  };
+  expect("a16", "[]");
+  EXPECT_THAT([&] { select_plan(problem, hopper, "sm90_fp8_128x256"); },
+              ThrowsMessage<Error>(HasSubstr("allows only 16-bit")));
+  problem.precision = Precision::kA8;
+  problem.scale_span = 11;
+  expect("a8", "are rounded to FP8");
+  problem.precision = Precision::kA4;
+  expect("a8", "a4 is allowed, but runs at 8 bits");
+  problem.tokens = 1;
+  expect("a16", "runs at 16 bits: that is estimated to be faster");
+  problem.tokens = 2048;
+  problem.scale_span = 12;
+  expect("a16", "runs at 16 bits: a row's scales lie more than 2^11 apart");
 }
 
 TEST(Planner, NoRoutingMakesMoreTilesThanTheBound) {

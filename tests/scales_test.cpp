@@ -144,8 +144,10 @@ TEST_P(DeviceTest, A5EachPartHasItsOwnGlobalScale) {
 TEST_P(DeviceTest, A6ExpertsThatWereNeverCalibrated) {
   LayerSpec spec = tagged(4);
   spec.precision = Precision::kA4;
-  spec.parts[0].experts[0].input_scale = 1;
-  spec.parts[0].experts[3].input_scale = 1e-40F;
+  for (Weight* weight : {spec.parts.data(), &spec.down.value()}) {
+    weight->experts[0].input_scale = weight->experts[0].input_scale_fp8 = 1;
+    weight->experts[3].input_scale = weight->experts[3].input_scale_fp8 = 1e-40F;
+  }
   for (const int expert : {0, 1, 2, 3}) {
     expect_rows(spec, {.ids = {expert}, .weights = {1}}, {expert + 1.0});
   }

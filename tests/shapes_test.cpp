@@ -96,7 +96,8 @@ TEST_P(DeviceTest, C4RaggedDenseSizes) {
 TEST_P(DeviceTest, C5NoWork) {
   for (const LayerSpec& spec : {LayerSpec{.parts = {flat(16, 1)}}, tagged(4)}) {
     const Layer layer(spec, backend());
-    for (const std::string_view kernel : kernels()) EXPECT_NO_THROW(layer.run({.kernel = kernel}));
+    for (const std::string_view kernel : kernels(layouts().front()))
+      EXPECT_NO_THROW(layer.run({.kernel = kernel}));
     EXPECT_NO_THROW(synchronize(backend()));
   }
   expect_rows(tagged(2), {.ids = {0, 1}, .weights = {1}, .expert_map = {-1, -1, 0, 1}}, {0});

@@ -121,8 +121,7 @@ TEST_P(DeviceTest, F2ReplayWithNewRandomData) {
   for (const int64_t tokens : kBatches) {
     const std::array batches = {random_inputs(random(), spec, tokens, 3, Dtype::kBf16),
                                 random_inputs(random(), spec, tokens, 3, Dtype::kBf16)};
-    const std::vector<int64_t> sample = sample_tokens(tokens, 9);
-    const Expected expected = expected_output(spec, batches[1], sample);
+    Reference reference(spec, batches[1], 9);
     const Memory x = upload(backend(), batches[0].x, Dtype::kBf16);
     const Memory new_x = upload(backend(), batches[1].x, Dtype::kBf16);
     for_each_kernel(spec, batches[0], [&](const Layer& layer, const Trial& trial) {
@@ -135,14 +134,15 @@ TEST_P(DeviceTest, F2ReplayWithNewRandomData) {
         overwrite(backend(), call.routing.weights, batches[i].weights, Dtype::kFp32);
         replay();
       }
-      EXPECT_EQ(compare(expected, trial.output(sample)).wrong, 0);
+      expect_match(reference, layer, trial);
     });
   }
 }
 
 TEST_P(DeviceTest, F3TwoStreams) {
   const LayerSpec spec = random().moe(sized(kFormats[0], 64, 128), 8, ActivationKind::kSwiglu);
-  const LayerSpec other_spec = random().linear(sized(kFormats[2], 200, 256));
+  LayerSpec other_spec = random().linear(sized(kFormats[2], 200, 256));
+  other_spec.precision = Precision::kA8;
   const Layer other(other_spec, backend());
   Trial other_trial(other, random_inputs(random(), other_spec, 9, 1, Dtype::kFp16));
   for_each_kernel(spec, random_inputs(random(), spec, 9, 2, Dtype::kBf16),
@@ -165,6 +165,11 @@ TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
       const int64_t count = tokens * spec.inputs();
       const Memory out = backend().allocate(2 * count * kRounds);
       const auto check = [&](const Layer& layer, const Trial& trial) {
+        const bool fp8 = layer.plan(trial.call()).precision == Precision::kA8;
+        // To four significant bits, for values from 1 to 2^14.
+        const auto input = [&](double value) {
+          return fp8 ? 64 * round_to_fp8(value / 64) : value;
+        };
         for (const bool dependent_launch : {true, false}) {
           backend().fill(out.get(), 0xFF, 2 * count * kRounds);
           replayable(backend(), [&](void* stream) {
@@ -180,7 +185,8 @@ TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
           std::vector<uint16_t> bits(count * kRounds);
           backend().copy(bits.data(), out.get(), 2 * bits.size());
           for (int n = 1; n <= kRounds; ++n) {
-            const uint16_t expected = fp16_bits(static_cast<float>(spec.down ? n * n : 16 * n));
+            const uint16_t expected = fp16_bits(
+                static_cast<float>(spec.down ? input(input(n) * input(n)) : 16 * input(n)));
             ASSERT_EQ(
                 std::count(bits.begin() + count * (n - 1), bits.begin() + count * n, expected),
                 count)

@@ -8,6 +8,7 @@
 #include <new>
 #include <utility>
 
+#include "base/error.h"
 #include "cpu/panel.h"
 
 namespace anyfp4::core {
@@ -30,7 +31,7 @@ PackReport pack_matrix(const PackJob& job) {
               : illegal_row) if (job.shape.rows * job.shape.columns > kParallelWork)
   for (int row = 0; row < job.shape.rows; ++row) {
     const RowScan scan = scan_row(job, row, 0, 1);
-    const RowShift shift = shift_of(scan, job.global_scale);
+    const RowShift shift = shift_of(job, scan);
     if (scan.illegal) illegal_row = std::min(illegal_row, row);
     span = std::max(span, shift.span);
     write(job, row, shift, 0, 1);
@@ -117,6 +118,10 @@ class CpuBackend final : public Backend {
         out[column] = step.scale != nullptr ? round_to(step.dtype, x * step.scale[column]) : x;
       }
     }
+  }
+
+  void run(const QuantizeStep& /*step*/, const Queue& /*queue*/) const override {
+    fail(ANYFP4_INTERNAL_ERROR, "no CPU kernel takes FP8 activations");
   }
 
   void run(const SortStep& step, const Queue& /*queue*/) const override {

@@ -8,16 +8,23 @@
 
 #include "cuda/images.h"
 #include "cuda/runtime.h"
+#include "cuda/sm90/launch.h"
+#include "plan/planner.h"
 
 namespace anyfp4::core {
 namespace {
 
-const GemmEntries& entries_for(const Packed& weights, Dtype dtype) {
+const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) {
   const bool tiled = weights.layout == Layout::kTiled;
-  if (weights.geometry.block == 16) {
-    return tiled ? gemm_entries<TiledLayout, 16>(dtype) : gemm_entries<BlackwellLayout, 16>(dtype);
-  }
-  return tiled ? gemm_entries<TiledLayout, 32>(dtype) : gemm_entries<BlackwellLayout, 32>(dtype);
+  const auto of_block = [&]<int kBlock>() {
+    if constexpr (ANYFP4_WITH_SM90) {
+      if (kernel.family == Family::kWgmma) return wgmma_entries<kBlock>;
+    }
+    return tiled ? gemm_entries<TiledLayout, kBlock> : gemm_entries<BlackwellLayout, kBlock>;
+  };
+  const auto entries =
+      weights.geometry.block == 16 ? of_block.operator()<16>() : of_block.operator()<32>();
+  return entries(dtype)[&kernel - kKernels.data()];
 }
 
 // A grid of x by at least `rest` blocks; y alone ends at 65535.
@@ -127,13 +134,14 @@ class GpuBackend final : public Backend {
     const DeviceScope scope(index_);
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
       load(input_entry(dtype));
+      load(quantize_entry(dtype, weights.geometry.block));
       load(sum_entry(dtype));
-      for (const void* entry : entries_for(weights, dtype)) {
-        if (entry == nullptr || load(entry).maxDynamicSharedSizeBytes == kPortableSharedBytes) {
-          continue;
-        }
+      for (const Kernel& kernel : kKernels) {
+        if (device_refusal(kernel, weights.layout, device_) != nullptr) continue;
+        const void* entry = entry_for(kernel, weights, dtype);
+        if (load(entry).maxDynamicSharedSizeBytes == shared_limit(kernel)) continue;
         check_cuda(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                        kPortableSharedBytes),
+                                        shared_limit(kernel)),
                    "reserving shared memory");
       }
     }
@@ -141,6 +149,14 @@ class GpuBackend final : public Backend {
 
   void run(const InputStep& step, const Queue& queue) const override {
     launch(input_entry(step.dtype), step, step.tokens, kInputThreads, 0, queue);
+  }
+
+  void run(const QuantizeStep& step, const Queue& queue) const override {
+    const int to_a_row =
+        std::min(round_up(ceil_div(step.columns, kChunkColumns), 32), kQuantizeThreads);
+    const int rows = to_a_row == 32 ? 4 : 1;
+    launch(quantize_entry(step.dtype, step.block), step, ceil_div(step.rows, rows),
+           dim3(to_a_row, rows), 0, queue);
   }
 
   void run(const SortStep& step, const Queue& queue) const override {
@@ -152,12 +168,22 @@ class GpuBackend final : public Backend {
     // Where each expert has about one tile, its tiles share nothing with their neighbours.
     const int tiles = step.schedule.tile_count;
     const int sharing = step.stage == Stage::kLinear ? tiles : tiles / step.routing.experts;
-    const int group = ceil_div(tiles, ceil_div(tiles, std::clamp(sharing, 1, 8)));
-    launch(entries_for(step.weights, step.dtype)[shape.kernel - kKernels.data()],
-           GemmParams(step, group),
-           grid_of(int64_t{ceil_div(step.rows(), shape.rows())} * group, ceil_div(tiles, group)),
-           dim3(32, shape.k_warps, shape.row_warps),
-           shared_bytes(shape, step.schedule.tile_tokens) + shape.spare_shared_bytes, queue);
+    const int group = ceil_div(tiles, ceil_div(tiles, std::clamp(sharing, 1, kMostTilesInGroup)));
+    const int64_t row_blocks = shape.row_blocks(step.rows());
+    const void* entry = entry_for(*shape.kernel, step.weights, step.dtype);
+    const int shared = shared_bytes(shape, step.schedule.tile_tokens) + shape.spare_shared_bytes;
+    if (shape.kernel->family != Family::kWgmma) {
+      return launch(entry, GemmParams(step, group),
+                    grid_of(row_blocks * group, ceil_div(tiles, group)),
+                    dim3(32, shape.k_warps, shape.row_warps), shared, queue);
+    }
+    // Parts of K are added up where the next tile's loads would go, so there is no next tile.
+    const int64_t work = row_blocks * tiles;
+    const dim3 grid(shape.k_blocks * shape.k_warps > 1 ? work * shape.k_blocks
+                                                       : std::min<int64_t>(work, device_.sm_count));
+    const DeviceScope scope(index_);
+    launch(entry, wgmma_params(shape, step, group), grid, dim3(32, shape.threads() / 32), shared,
+           queue, shape.k_blocks);
   }
 
   void run(const SumStep& step, const Queue& queue) const override {
@@ -181,19 +207,26 @@ class GpuBackend final : public Backend {
   }
 
   template <typename Params>
-  void launch(const void* entry, Params params, dim3 grid, dim3 block, size_t shared,
-              const Queue& queue) const {
+  void launch(const void* entry, const Params& params, dim3 grid, dim3 block, size_t shared,
+              const Queue& queue, unsigned cluster = 1) const {
     const DeviceScope scope(index_);
-    cudaLaunchAttribute attribute{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        .gridDim = grid,
-        .blockDim = block,
-        .dynamicSmemBytes = shared,
-        .stream = static_cast<cudaStream_t>(queue.stream),
-        .attrs = &attribute,
-        .numAttrs = has_dependent_launch_ && queue.dependent_launch ? 1U : 0U};
-    void* argument = &params;
+    std::array<cudaLaunchAttribute, 2> attributes{};
+    unsigned count = 0;
+    if (has_dependent_launch_ && queue.dependent_launch) {
+      attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                             .val = {.programmaticStreamSerializationAllowed = 1}};
+    }
+    if (cluster > 1) {
+      attributes[count++] = {.id = cudaLaunchAttributeClusterDimension,
+                             .val = {.clusterDim = {cluster, 1, 1}}};
+    }
+    const cudaLaunchConfig_t config{.gridDim = grid,
+                                    .blockDim = block,
+                                    .dynamicSmemBytes = shared,
+                                    .stream = static_cast<cudaStream_t>(queue.stream),
+                                    .attrs = attributes.data(),
+                                    .numAttrs = count};
+    void* argument = const_cast<Params*>(&params);
     check_cuda(cudaLaunchKernelExC(&config, entry, &argument), "launching a kernel");
   }
 

@@ -29,7 +29,7 @@ struct GemmParams {
   uint64_t reciprocal;
 };
 
-// In the order of kKernels; null for the CPU's.
+// In the order of kKernels; null for a kernel of another kind.
 using GemmEntries = std::array<const void*, kKernels.size()>;
 
 template <typename L, int kBlock>
@@ -38,6 +38,10 @@ const GemmEntries& gemm_entries(Dtype dtype);
 // Takes an InputStep. One block to a token.
 constexpr int kInputThreads = 256;
 const void* input_entry(Dtype dtype);
+
+// Takes a QuantizeStep. Blocks are (threads to a row, rows), at most kQuantizeThreads.
+constexpr int kQuantizeThreads = 512;
+const void* quantize_entry(Dtype dtype, int block);
 
 // Takes a SortStep. One block of whole warps, up to kSortThreads.
 constexpr int kSortThreads = 1024;

@@ -15,7 +15,7 @@ __global__ void pack(const __grid_constant__ PackJob job, PackReport* report) {
   scan.lowest = __reduce_min_sync(~0U, scan.lowest);
   scan.highest = __reduce_max_sync(~0U, scan.highest);
   if (scan.illegal) atomicMin(&report->illegal_row, row);
-  const RowShift shift = shift_of(scan, job.global_scale);
+  const RowShift shift = shift_of(job, scan);
   if (lane == 0 && shift.span > 0) atomicMax(&report->scale_span, shift.span);
   write_row<L, kBlock>(job, row, shift, lane, 32);
 }

@@ -32,6 +32,14 @@ ANYFP4_HOST_DEVICE inline float scale_value(Format format, uint32_t byte) {
   return exponent == 0 ? ldexpf(mantissa, -9) : ldexpf(8 + mantissa, exponent - 10);
 }
 
+// The nearest E4M3 value, with ties to even. It saturates.
+inline double round_to_fp8(double value) {
+  if (value == 0 || std::isnan(value)) return value;
+  const double bounded = std::clamp(value, -448.0, 448.0);
+  const double step = std::ldexp(1.0, std::max(std::ilogb(bounded), -6) - 3);
+  return std::nearbyint(bounded / step) * step;
+}
+
 inline float bf16_value(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 inline float fp16_value(uint16_t bits) {

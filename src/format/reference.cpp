@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "format/numbers.h"
+#include "format/reference_fp8.h"
 
 namespace anyfp4::core {
 namespace {
@@ -14,15 +15,10 @@ namespace {
 // One FP32 operation that truncates, as tensor cores do.
 constexpr double kFp32Step = 0x1p-23;
 
+constexpr double kEpilogueSteps = 32;
+
 // Fast exponentials lose about |z| steps, and exp(z) leaves FP32's range at |z| = 88.
 constexpr double kActivationError = 256 * kFp32Step;
-
-// The exact result, and how far from it correct FP32 arithmetic can be.
-struct Bounded {
-  double value = 0;
-  double error = 0;
-};
-using Values = std::vector<Bounded>;
 
 // Half a unit in the last place, at least that of the subnormals.
 double rounding_error(Dtype dtype, double magnitude) {
@@ -46,9 +42,9 @@ double pre_quant_scale(const Matrix& matrix, int64_t column) {
   return matrix.pre_quant_scale.empty() ? 1 : matrix.pre_quant_scale[column];
 }
 
-Bounded dot(std::span<const double> weights, const Bounded* x, double bias) {
-  double sum = bias;
-  double magnitude = std::abs(bias);
+Bounded dot(std::span<const double> weights, std::span<const Bounded> x) {
+  double sum = 0;
+  double magnitude = 0;
   double inherited = 0;
   double inherited_squares = 0;
   for (size_t k = 0; k < weights.size(); ++k) {
@@ -59,42 +55,61 @@ Bounded dot(std::span<const double> weights, const Bounded* x, double bias) {
     inherited += spread;
     inherited_squares += spread * spread;
   }
-  // Kernels sum a block of 16 or 32 at a time and then the blocks; the rest is the epilogue.
-  const double steps = static_cast<double>(weights.size()) / 8 + 32;
+  // Kernels sum a block of 16 or 32 at a time, and then the blocks.
+  const double steps = static_cast<double>(weights.size()) / 8 + kEpilogueSteps;
   // Errors in the input are independent, so over many terms the worst case is far too generous.
   // By Hoeffding's inequality, eight times their norm is exceeded with probability 3e-14.
   return {sum,
           steps * kFp32Step * magnitude + std::min(inherited, 8 * std::sqrt(inherited_squares))};
 }
 
-// x: [tokens, columns] -> [tokens, rows]
-Values project(const Weight& weight, int64_t expert, const Values& x) {
+// A GEMM's input: row i stands for values[i] x factors[i].
+struct Rows {
+  std::vector<Values> values;
+  std::vector<double> factors;
+  bool fp8 = false;
+
+  // `row` holds values of the call's dtype.
+  void append(Values row, double factor, float static_scale) {
+    factors.push_back(factor * (fp8 ? quantize_activations(row, static_scale) : 1));
+    values.push_back(std::move(row));
+  }
+};
+
+// Returns [tokens, rows].
+Values project(const Weight& weight, int64_t expert, const Rows& x) {
   const int64_t rows = weight.shape.rows;
-  const int64_t columns = weight.shape.columns;
-  const int64_t tokens = std::ssize(x) / columns;
-  const std::vector<float>& bias = weight.experts[expert].bias;
+  const int64_t tokens = std::ssize(x.values);
+  const std::vector<float>& biases = weight.experts[expert].bias;
   Values y(tokens * rows);
-#pragma omp parallel if (rows * columns * tokens > 100000)
+#pragma omp parallel if (rows * weight.shape.columns * tokens > 100000)
   {
-    std::vector<double> weights(columns);
+    std::vector<double> weights(weight.shape.columns);
 #pragma omp for
     for (int64_t row = 0; row < rows; ++row) {
       dequantize_row(weight, expert, row, weights);
+      const double row_factor = x.fp8 ? quantize_weights(weight, expert, row, weights) : 1;
+      const double bias = biases.empty() ? 0 : biases[row];
       for (int64_t token = 0; token < tokens; ++token) {
-        y[token * rows + row] = dot(weights, &x[token * columns], bias.empty() ? 0 : bias[row]);
+        Bounded sum = dot(weights, x.values[token]);
+        if (x.fp8) sum.error += fp8_accumulation_error(weights, x.values[token]);
+        const double factor = row_factor * x.factors[token];
+        y[token * rows + row] = {
+            sum.value * factor + bias,
+            sum.error * std::abs(factor) + kEpilogueSteps * kFp32Step * std::abs(bias)};
       }
     }
   }
   return y;
 }
 
-void append_input(const LayerSpec& spec, Dtype dtype, std::span<const float> x, int64_t token,
-                  double multiplier, Values& inputs) {
+Values input_row(const LayerSpec& spec, Dtype dtype, std::span<const float> x, int64_t token) {
   const Matrix& matrix = spec.parts.front().experts.front();
+  Values row(spec.inputs());
   for (int64_t k = 0; k < spec.inputs(); ++k) {
-    const Bounded given{x[token * spec.inputs() + k], 0};
-    inputs.push_back({as_input(dtype, given, pre_quant_scale(matrix, k)).value * multiplier, 0});
+    row[k] = as_input(dtype, {x[token * spec.inputs() + k], 0}, pre_quant_scale(matrix, k));
   }
+  return row;
 }
 
 Bounded activate(const Activation& activation, Bounded gate, Bounded up) {
@@ -110,14 +125,20 @@ Bounded activate(const Activation& activation, Bounded gate, Bounded up) {
   return {value, error + kActivationError * std::abs(value) + underflow};
 }
 
-Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Values& inputs) {
+Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Rows& inputs) {
   const Weight& down = spec.down.value();
-  Values hidden = project(spec.parts.back(), expert, inputs);
+  const Values up = project(spec.parts.back(), expert, inputs);
   const Values gate =
-      spec.parts.size() == 2 ? project(spec.parts.front(), expert, inputs) : Values(hidden.size());
-  for (int64_t i = 0; i < std::ssize(hidden); ++i) {
-    hidden[i] = as_input(dtype, activate(spec.moe.activation, gate[i], hidden[i]),
-                         pre_quant_scale(down.experts[expert], i % down.shape.columns));
+      spec.parts.size() == 2 ? project(spec.parts.front(), expert, inputs) : Values(up.size());
+  const float static_scale = static_fp8_scale({&down, 1});
+  Rows hidden{.fp8 = inputs.fp8};
+  for (int64_t first = 0; first < std::ssize(up); first += down.shape.columns) {
+    Values row(down.shape.columns);
+    for (int64_t k = 0; k < down.shape.columns; ++k) {
+      row[k] = as_input(dtype, activate(spec.moe.activation, gate[first + k], up[first + k]),
+                        pre_quant_scale(down.experts[expert], k));
+    }
+    hidden.append(std::move(row), 1, static_scale);
   }
   return project(down, expert, hidden);
 }
@@ -173,11 +194,14 @@ double reference_activation(const Activation& activation, double gate, double up
   return std::max(up, 0.0) * std::max(up, 0.0);
 }
 
-Expected reference_linear(const LayerSpec& spec, Dtype dtype, std::span<const float> x) {
+Expected reference_linear(const LayerSpec& spec, Dtype dtype, Precision precision,
+                          std::span<const float> x) {
   const int64_t tokens = std::ssize(x) / spec.inputs();
   const int64_t outputs = spec.outputs();
-  Values inputs;
-  for (int64_t token = 0; token < tokens; ++token) append_input(spec, dtype, x, token, 1, inputs);
+  Rows inputs{.fp8 = precision == Precision::kA8};
+  for (int64_t token = 0; token < tokens; ++token) {
+    inputs.append(input_row(spec, dtype, x, token), 1, static_fp8_scale(spec.parts));
+  }
 
   Values y(tokens * outputs);
   int64_t first = 0;
@@ -192,8 +216,9 @@ Expected reference_linear(const LayerSpec& spec, Dtype dtype, std::span<const fl
   return as_output(dtype, y);
 }
 
-Expected reference_moe(const LayerSpec& spec, Dtype dtype, std::span<const float> x,
-                       std::span<const int64_t> experts, std::span<const float> weights) {
+Expected reference_moe(const LayerSpec& spec, Dtype dtype, Precision precision,
+                       std::span<const float> x, std::span<const int64_t> experts,
+                       std::span<const float> weights) {
   const int64_t hidden = spec.inputs();
   const int64_t tokens = std::ssize(x) / hidden;
   if (tokens == 0) return {};
@@ -206,13 +231,15 @@ Expected reference_moe(const LayerSpec& spec, Dtype dtype, std::span<const float
     }
   }
 
+  const float static_scale = static_fp8_scale(spec.parts);
   const bool on_input = spec.moe.weights_on_input;
   const double sum_error = static_cast<double>(top_k + 2) * kFp32Step;
   Values y(tokens * hidden);
   for (const auto& [expert, slots] : slots_of_expert) {
-    Values inputs;
+    Rows inputs{.fp8 = precision == Precision::kA8};
     for (const int64_t slot : slots) {
-      append_input(spec, dtype, x, slot / top_k, on_input ? weights[slot] : 1, inputs);
+      inputs.append(input_row(spec, dtype, x, slot / top_k), on_input ? weights[slot] : 1,
+                    static_scale);
     }
     const Values outputs = run_expert(spec, dtype, expert, inputs);
     for (int64_t i = 0; i < std::ssize(outputs); ++i) {

@@ -80,6 +80,19 @@ int64_t LayerSpec::outputs() const {
   return rows;
 }
 
+float static_fp8_scale(std::span<const Weight> parts) {
+  float scale = 0;
+  for (const Weight& part : parts) {
+    for (const Matrix& matrix : part.experts) {
+      // Its reciprocal must be a normal number too.
+      if (matrix.input_scale_fp8 >= 0x1p-126F && matrix.input_scale_fp8 <= 0x1p126F) {
+        scale = std::max(scale, matrix.input_scale_fp8);
+      }
+    }
+  }
+  return scale;
+}
+
 void validate(const WeightShape& shape, const std::string& name) {
   const bool nvfp4 = shape.format == Format::kNvfp4;
   require(shape.block == 32 || (nvfp4 && shape.block == 16),

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -71,6 +72,10 @@ struct LayerSpec {
   int64_t inputs() const { return parts.front().shape.columns; }
   int64_t outputs() const;
 };
+
+// The one static scale for an input that these weights share: the largest that calibration gave any
+// of them, or 0 if it gave none.
+float static_fp8_scale(std::span<const Weight> parts);
 
 void validate(const WeightShape& shape, const std::string& name);
 

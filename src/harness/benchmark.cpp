@@ -25,10 +25,7 @@ std::vector<Layer> cold_copies(const LayerSpec& spec, const Backend& backend,
 }
 
 Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const Inputs& inputs)
-    : copies_(copies),
-      trial_(copies.front(), inputs),
-      sample_(sample_tokens(inputs.tokens, 3)),
-      expected_(expected_output(spec, inputs, sample_)) {
+    : copies_(copies), trial_(copies.front(), inputs), reference_(spec, inputs, 3) {
   const Problem problem = copies.front().problem(inputs.tokens, inputs.top_k, inputs.dtype);
   const int64_t experts = std::max<int64_t>(problem.experts, 1);
   // Numbers the experts in the order of their first use.
@@ -53,10 +50,10 @@ Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const
   }
 }
 
-Comparison Benchmark::check(const Plan& plan) const {
+Comparison Benchmark::check(const Plan& plan) {
   trial_.poison();
   copies_.front().run(trial_.call(), plan);
-  return compare(expected_, trial_.output(sample_));
+  return compare(reference_.at(plan.precision), trial_.output(reference_.sample()));
 }
 
 double Benchmark::time_us(const Plan& plan, bool dependent_launch, double budget_us) const {
@@ -71,8 +68,9 @@ double Benchmark::time_us(const Plan& plan, bool dependent_launch, double budget
   return median_us(copies_.front().backend(), work, budget_us) / static_cast<double>(calls_);
 }
 
-double Benchmark::floor_us(const Rates& rates) const {
-  return std::max(bytes_ / rates.bytes_per_us, flops_ / rates.flops_per_us);
+double Benchmark::floor_us(const Rates& rates, Precision allowed) const {
+  const double rate = allowed == Precision::kA16 ? rates.flops_per_us : rates.fp8_flops_per_us;
+  return std::max(bytes_ / rates.bytes_per_us, flops_ / rate);
 }
 
 }  // namespace anyfp4::core

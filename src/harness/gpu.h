@@ -1,4 +1,4 @@
-// CUDA graphs, and the two kernels that measure a GPU's ceilings.
+// CUDA graphs, and the kernels that measure a GPU's ceilings.
 #pragma once
 
 #include <functional>
@@ -70,10 +70,13 @@ class Graph {
   Owned<cudaGraphExec_t> executable_{nullptr, cudaGraphExecDestroy};
 };
 
-// Reads `bytes` once. Either kernel may overwrite the first word of `memory`.
+// Reads `bytes` once. Each kernel may overwrite the first word of `memory`.
 void launch_read(void* memory, int64_t bytes, int sm_count, void* stream);
 
 // Runs nothing but BF16 mma.sync, and returns how many FLOPs.
 double launch_mma(void* memory, int sm_count, void* stream);
+
+// Likewise for wgmma, in BF16 or FP8. Only in builds for SM90.
+double launch_wgmma(void* memory, int sm_count, bool fp8, void* stream);
 
 }  // namespace anyfp4::core

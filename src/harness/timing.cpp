@@ -59,10 +59,23 @@ Rates measure_rates(const Backend& backend) {
   if (backend.device().is_gpu()) {
     const int sms = backend.device().sm_count;
     const auto read = [&](void* stream) { launch_read(memory.get(), kReadBytes, sms, stream); };
-    double flops = 0;
-    const auto multiply = [&](void* stream) { flops = launch_mma(memory.get(), sms, stream); };
-    const double multiply_us = median_us(backend, multiply, kBudgetUs);
-    return {kReadBytes / median_us(backend, read, kBudgetUs), flops / multiply_us};
+    const auto rate_of = [&](auto launch, auto... options) {
+      double flops = 0;
+      const auto work = [&](void* stream) {
+        flops = launch(memory.get(), sms, options..., stream);
+      };
+      const double us = median_us(backend, work, kBudgetUs);
+      return flops / us;
+    };
+    const double mma = rate_of(launch_mma);
+    Rates rates{kReadBytes / median_us(backend, read, kBudgetUs), mma, mma, mma};
+    if constexpr (ANYFP4_WITH_SM90) {
+      if (backend.device().capability == 90) {
+        rates.flops_per_us = rate_of(launch_wgmma, false);
+        rates.fp8_flops_per_us = rate_of(launch_wgmma, true);
+      }
+    }
+    return rates;
   }
 #endif
   auto* words = reinterpret_cast<uint64_t*>(memory.get());
@@ -72,7 +85,7 @@ Rates measure_rates(const Backend& backend) {
     for (int64_t i = 0; i < kReadBytes / 8; ++i) sum += words[i];
     words[0] = sum;
   };
-  return {kReadBytes / median_us(backend, read, kBudgetUs), INFINITY};
+  return {kReadBytes / median_us(backend, read, kBudgetUs), INFINITY, INFINITY, INFINITY};
 }
 
 }  // namespace anyfp4::core

@@ -17,7 +17,9 @@ double median_us(const Backend& backend, const std::function<void(void* stream)>
 // What the device was seen to do. The CPU's arithmetic isn't measured, and is infinite.
 struct Rates {
   double bytes_per_us = 0;
-  double flops_per_us = 0;
+  double mma_flops_per_us = 0;
+  double flops_per_us = 0;      // of the fastest instruction that we use on 16-bit inputs
+  double fp8_flops_per_us = 0;  // the same, if we have no FP8 kernels for the device
 };
 
 Rates measure_rates(const Backend& backend);

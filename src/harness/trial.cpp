@@ -112,17 +112,34 @@ std::vector<int64_t> sample_tokens(int64_t tokens, int64_t most) {
 }
 
 Expected expected_output(const LayerSpec& spec, const Inputs& inputs,
-                         std::span<const int64_t> tokens) {
+                         std::span<const int64_t> tokens, Precision precision) {
   const std::vector<float> x = take_rows(inputs.x, spec.inputs(), tokens);
-  if (!spec.down) return reference_linear(spec, inputs.dtype, x);
+  if (!spec.down) return reference_linear(spec, inputs.dtype, precision, x);
   std::vector<int64_t> experts = take_rows(inputs.ids, inputs.top_k, tokens);
   if (!inputs.expert_map.empty()) {
     for (int64_t& id : experts) {
       id = id >= 0 && id < std::ssize(inputs.expert_map) ? inputs.expert_map[id] : -1;
     }
   }
-  return reference_moe(spec, inputs.dtype, x, experts,
+  return reference_moe(spec, inputs.dtype, precision, x, experts,
                        take_rows(inputs.weights, inputs.top_k, tokens));
+}
+
+const Expected& Reference::at(Precision precision) {
+  if (!known_.contains(precision)) {
+    known_[precision] = expected_output(*spec_, *inputs_, sample_, precision);
+  }
+  return known_[precision];
+}
+
+double relative_error(const Expected& expected, std::span<const float> actual) {
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    error += std::pow(actual[i] - expected.value[i], 2);
+    size += std::pow(expected.value[i], 2);
+  }
+  return error == 0 ? 0 : std::sqrt(error / size);
 }
 
 Comparison compare(const Expected& expected, std::span<const float> actual) {

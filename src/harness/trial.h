@@ -1,6 +1,7 @@
 // Runs a layer on given inputs, on any device, and compares it with the reference.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -58,7 +59,23 @@ class Trial {
 std::vector<int64_t> sample_tokens(int64_t tokens, int64_t most);
 
 Expected expected_output(const LayerSpec& spec, const Inputs& inputs,
-                         std::span<const int64_t> tokens);
+                         std::span<const int64_t> tokens, Precision precision = Precision::kA16);
+
+// The same for whichever precision a plan runs at, each worked out at most once.
+class Reference {
+ public:
+  Reference(const LayerSpec& spec, const Inputs& inputs, int64_t most_tokens = INT64_MAX)
+      : spec_(&spec), inputs_(&inputs), sample_(sample_tokens(inputs.tokens, most_tokens)) {}
+
+  const std::vector<int64_t>& sample() const { return sample_; }
+  const Expected& at(Precision precision);
+
+ private:
+  const LayerSpec* spec_;
+  const Inputs* inputs_;
+  std::vector<int64_t> sample_;
+  std::map<Precision, Expected> known_;
+};
 
 struct Comparison {
   int64_t wrong = 0;
@@ -67,5 +84,8 @@ struct Comparison {
 };
 
 Comparison compare(const Expected& expected, std::span<const float> actual);
+
+// The norm of the difference, as a share of the expected values' norm.
+double relative_error(const Expected& expected, std::span<const float> actual);
 
 }  // namespace anyfp4::core

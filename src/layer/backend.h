@@ -41,6 +41,7 @@ class Backend {
   virtual void prepare(const Packed& weights) const = 0;
 
   virtual void run(const InputStep& step, const Queue& queue) const = 0;
+  virtual void run(const QuantizeStep& step, const Queue& queue) const = 0;
   virtual void run(const SortStep& step, const Queue& queue) const = 0;
   virtual void run(const GemmStep& step, const Launch& launch, const Queue& queue) const = 0;
   virtual void run(const SumStep& step, const Queue& queue) const = 0;

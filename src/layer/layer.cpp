@@ -104,9 +104,9 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   if (routing.expert_map != nullptr) require_array("expert_map", routing.expert_map, 4);
 }
 
-void Layer::run(const Call& call) const {
-  run(call, select_plan(problem(call.tokens, call.routing.top_k, call.dtype), backend_->device(),
-                        call.kernel));
+Plan Layer::plan(const Call& call) const {
+  return select_plan(problem(call.tokens, call.routing.top_k, call.dtype), backend_->device(),
+                     call.kernel);
 }
 
 void Layer::run(const Call& call, const Plan& plan) const {
@@ -118,6 +118,26 @@ void Layer::run(const Call& call, const Plan& plan) const {
   auto* workspace = static_cast<uint8_t*>(call.workspace);
   const auto tokens = static_cast<int>(call.tokens);
   const int64_t out_stride = call.out_stride != 0 ? call.out_stride : outputs();
+
+  const auto multiply = [&](GemmStep gemm, const Projection& projection, const Launch& launch) {
+    if (launch.kernel->is_fp8()) {
+      const QuantizeStep quantize{
+          .x = gemm.x,
+          .x_stride = gemm.x_stride,
+          .out = workspace + layout.fp8_rows,
+          .scales = reinterpret_cast<float*>(workspace + layout.fp8_scales),
+          .static_scale = projection.static_fp8_scale,
+          .rows = gemm.stage == Stage::kExpertsDown ? gemm.schedule.slots : tokens,
+          .columns = gemm.inputs,
+          .block = projection.shape.block,
+          .dtype = call.dtype};
+      backend_->run(quantize, call.queue);
+      gemm.x = quantize.out;
+      gemm.x_stride = fp8_row_bytes(gemm.inputs);
+      gemm.x_scales = quantize.scales;
+    }
+    backend_->run(gemm, launch, call.queue);
+  };
 
   GemmStep first = gemm_of(first_, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
   first.x = call.x;
@@ -140,7 +160,7 @@ void Layer::run(const Call& call, const Plan& plan) const {
   if (!batch.is_moe()) {
     first.out = call.out;
     first.out_stride = out_stride;
-    backend_->run(first, plan.first, call.queue);
+    multiply(first, first_, plan.first);
     return;
   }
 
@@ -161,7 +181,7 @@ void Layer::run(const Call& call, const Plan& plan) const {
   first.activation = moe_.activation;
   first.weights_on_input = moe_.weights_on_input;
   first.out_scale = down_.pre_quant_scale;
-  backend_->run(first, plan.first, call.queue);
+  multiply(first, first_, plan.first);
 
   down.x = first.out;
   down.x_stride = first.out_stride;
@@ -169,7 +189,7 @@ void Layer::run(const Call& call, const Plan& plan) const {
   down.out_stride = down.outputs;
   down.routing = first.routing;
   down.schedule = first.schedule;
-  backend_->run(down, plan.down, call.queue);
+  multiply(down, down_, plan.down);
 
   backend_->run(SumStep{.routing = first.routing,
                         .partials = static_cast<const float*>(down.out),

@@ -34,7 +34,8 @@ class Layer {
 
   Problem problem(int64_t tokens, int64_t top_k, Dtype dtype) const;
   size_t workspace_bytes(int64_t tokens, int64_t top_k) const;
-  void run(const Call& call) const;
+  Plan plan(const Call& call) const;
+  void run(const Call& call) const { run(call, plan(call)); }
   void run(const Call& call, const Plan& plan) const;
 
  private:

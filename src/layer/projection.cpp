@@ -45,6 +45,8 @@ Projection pack_projection(const Backend& backend, Layout layout, std::span<cons
   const int64_t experts = std::ssize(parts.front().experts);
   const int64_t weight_bytes = packed_bytes(layout, shape, experts);
 
+  result.static_fp8_scale = static_fp8_scale(parts);
+
   Packed& packed = result.packed;
   packed.layout = layout;
   packed.scale_code = scale_code(shape.format, layout);

@@ -14,6 +14,7 @@ struct Projection {
   Packed packed;
   WeightShape shape;  // of the fused parts
   int scale_span = 0;
+  float static_fp8_scale = 0;
   const float* pre_quant_scale = nullptr;  // [experts, columns] or [columns]; null if none
 };
 

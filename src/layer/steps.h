@@ -1,7 +1,8 @@
 // The steps of a call, as plain data that a backend runs.
 //
-//   linear:  [input] -> GEMM
-//   MoE:     [input] -> [sort] -> up GEMM with the activation -> down GEMM -> sum
+//   linear:  [input] -> [quantize] -> GEMM
+//   MoE:     [input] -> [sort] -> [quantize] -> up GEMM with the activation
+//                              -> [quantize] -> down GEMM -> sum
 //
 // A *slot* is one (token, choice) pair, numbered token * top_k + choice. In a linear layer it is
 // simply a token. Each slot has its own row between the steps and the sum takes them in order, so
@@ -74,6 +75,19 @@ struct InputStep {
   Dtype dtype = Dtype::kBf16;
 };
 
+// Rounds each row to FP8 with a scale of its own (format/fp8.h), in the order of pack/fp8_order.h.
+struct QuantizeStep {
+  const void* x = nullptr;
+  int64_t x_stride = 0;
+  uint8_t* out = nullptr;  // rows of fp8_row_bytes(columns)
+  float* scales = nullptr;
+  float static_scale = 0;
+  int rows = 0;
+  int columns = 0;
+  int block = 16;  // of the weights
+  Dtype dtype = Dtype::kBf16;
+};
+
 struct SortStep {
   Routing routing;
   Schedule schedule;
@@ -91,7 +105,8 @@ struct GemmStep {
   // On the CPU, x and the up GEMM's output hold values of `dtype` as FP32.
   const void* x = nullptr;
   int64_t x_stride = 0;
-  void* out = nullptr;  // one row to a slot; FP32 from the down GEMM
+  const float* x_scales = nullptr;  // if x is FP8, one for each of its rows
+  void* out = nullptr;              // one row to a slot; FP32 from the down GEMM
   int64_t out_stride = 0;
   Routing routing;
   Schedule schedule;
@@ -124,9 +139,10 @@ struct GemmStep {
                                             : position;
   }
 
-  constexpr int64_t x_offset(int slot) const {
-    return (stage == Stage::kExpertsUp ? slot / routing.top_k : slot) * x_stride;
+  constexpr int x_row(int slot) const {
+    return stage == Stage::kExpertsUp ? slot / routing.top_k : slot;
   }
+  constexpr int64_t x_offset(int slot) const { return x_row(slot) * x_stride; }
 };
 
 // out[token] = scale * sum over its filled slots of weight * partials[slot]

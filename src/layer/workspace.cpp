@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "layer/steps.h"
+#include "pack/fp8_order.h"
 
 namespace anyfp4::core {
 
@@ -16,6 +17,12 @@ WorkspaceLayout workspace_layout(const Problem& problem, bool on_gpu, bool scale
   const size_t activation_bytes = on_gpu ? 2 : sizeof(float);
   if (scales_input || !on_gpu) {
     layout.input = take(problem.tokens * problem.first.columns, activation_bytes);
+  }
+  if (on_gpu && problem.precision != Precision::kA16) {
+    layout.fp8_rows = take(std::max(problem.tokens * fp8_row_bytes(problem.first.columns),
+                                    problem.slots() * fp8_row_bytes(problem.down.columns)),
+                           1);
+    layout.fp8_scales = take(problem.slots(), sizeof(float));
   }
   if (problem.is_moe()) {
     layout.tiles = take(problem.slots(), sizeof(TokenTile));

@@ -11,6 +11,8 @@ namespace anyfp4::core {
 // Offsets in bytes.
 struct WorkspaceLayout {
   size_t input = 0;
+  size_t fp8_rows = 0;  // the input's, and later the hidden rows
+  size_t fp8_scales = 0;
   size_t tiles = 0;
   size_t sorted_slots = 0;
   size_t counters = 0;

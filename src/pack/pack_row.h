@@ -36,7 +36,7 @@ struct PackReport {
 };
 
 struct RowScan {
-  // Of the MXFP4 scale bytes whose blocks aren't all zero: exporters give such blocks any scale.
+  // Exponent fields, of the blocks that aren't all zero: exporters give such blocks any scale.
   int lowest = 255;
   int highest = -1;
   bool illegal = false;
@@ -60,40 +60,47 @@ ANYFP4_HOST_DEVICE inline uint32_t source_word(const PackJob& job, int row, int 
 }
 
 ANYFP4_HOST_DEVICE inline bool block_is_zero(const PackJob& job, int row, int index) {
-  if (job.shape.format == Format::kNvfp4) return job.scales.at(row, index) == 0;
-  for (int word = 4 * index; word < 4 * index + 4; ++word) {
+  if (job.shape.format == Format::kNvfp4 && job.scales.at(row, index) == 0) return true;
+  const int words = job.shape.block / 8;
+  for (int word = words * index; word < words * (index + 1); ++word) {
     if ((source_word(job, row, word) & 0x77777777) != 0) return false;
   }
   return true;
 }
 
+ANYFP4_HOST_DEVICE inline uint32_t stored_scale(ScaleCode code, uint32_t byte, RowShift shift) {
+  if (code == ScaleCode::kE8M0) return byte - shift.exponent;
+  if (code == ScaleCode::kE4M3) return byte;
+  const uint32_t normal =
+      byte >= 8 ? byte + ((22 - 7) << 3)
+                : (std::bit_cast<uint32_t>(static_cast<float>(byte) * 0x1p-9F) - kE5M3ToFp32) >> 20;
+  return normal - 8 * shift.exponent;
+}
+
 ANYFP4_HOST_DEVICE inline RowScan scan_row(const PackJob& job, int row, int lane, int lanes) {
   RowScan scan;
+  const ScaleCode code = job.target.scale_code;
   const auto blocks = static_cast<int>(job.shape.columns / job.shape.block);
   for (int index = lane; index < blocks; index += lanes) {
     const int byte = job.scales.at(row, index);
     scan.illegal = scan.illegal || !is_legal_scale(job.shape.format, byte);
-    if (job.shape.format == Format::kMxfp4 && !block_is_zero(job, row, index)) {
-      scan.lowest = std::min(scan.lowest, byte);
-      scan.highest = std::max(scan.highest, byte);
-    }
+    if (code == ScaleCode::kE4M3 || block_is_zero(job, row, index)) continue;
+    const int exponent =
+        code == ScaleCode::kE8M0 ? byte : static_cast<int>(stored_scale(code, byte, {}) / 8);
+    scan.lowest = std::min(scan.lowest, exponent);
+    scan.highest = std::max(scan.highest, exponent);
   }
   return scan;
 }
 
-// E8M0 spans more than any 16-bit format, but one row's scales seldom do.
-ANYFP4_HOST_DEVICE inline RowShift shift_of(const RowScan& scan, float global_scale) {
+// E8M0 spans more than any 16-bit format, and code x E4M3 more than FP8, but one row seldom does.
+ANYFP4_HOST_DEVICE inline RowShift shift_of(const PackJob& job, const RowScan& scan) {
   if (scan.highest < 0) return {};
-  const RowShift shift{scan.highest - 127, scan.highest - scan.lowest};
-  const bool exact = ldexpf(ldexpf(global_scale, shift.exponent), -shift.exponent) == global_scale;
+  const RowShift shift{scan.highest - top_exponent(job.target.scale_code),
+                       scan.highest - scan.lowest};
+  const bool exact =
+      ldexpf(ldexpf(job.global_scale, shift.exponent), -shift.exponent) == job.global_scale;
   return exact && shift.span <= 127 ? shift : RowShift{0, kUnboundedSpan};
-}
-
-ANYFP4_HOST_DEVICE inline uint32_t stored_scale(ScaleCode code, uint32_t byte, RowShift shift) {
-  if (code == ScaleCode::kE8M0) return byte - shift.exponent;
-  if (code == ScaleCode::kE4M3) return byte;
-  if (byte >= 8) return byte + ((22 - 7) << 3);
-  return (std::bit_cast<uint32_t>(static_cast<float>(byte) * 0x1p-9F) - kE5M3ToFp32) >> 20;
 }
 
 template <typename L, int kBlock>

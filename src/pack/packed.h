@@ -9,14 +9,15 @@
 
 namespace anyfp4::core {
 
-// How a block's scale is stored. No choice changes a weight.
+// How a block's scale is stored. No choice changes a weight. The last two are shifted, by a power
+// of two that the row scale makes up for, so that every row's largest has the same exponent.
 enum class ScaleCode {
   // NVFP4, as given.
   kE4M3,
   // NVFP4, with the unused sign bit spent on a fifth exponent bit (bias 22). No subnormals remain,
   // so a shift turns the byte into a BF16 or FP16. A block of scale zero has its codes zeroed.
   kE5M3,
-  // MXFP4, divided by the row's largest scale, which the row scale makes up for.
+  // MXFP4.
   kE8M0,
 };
 
@@ -25,6 +26,9 @@ constexpr ScaleCode scale_code(Format format, Layout layout) {
   return layout == Layout::kBlackwell ? ScaleCode::kE4M3 : ScaleCode::kE5M3;
 }
 
+// The exponent field of that largest scale: it lies between 256 and 480, or is 1.
+constexpr int top_exponent(ScaleCode code) { return code == ScaleCode::kE5M3 ? 30 : 127; }
+
 constexpr uint32_t kE5M3ToFp32 = (127U - 22) << 23;
 
 ANYFP4_HOST_DEVICE inline float stored_scale_value(ScaleCode code, uint32_t byte) {
@@ -32,8 +36,8 @@ ANYFP4_HOST_DEVICE inline float stored_scale_value(ScaleCode code, uint32_t byte
   return scale_value(code == ScaleCode::kE8M0 ? Format::kMxfp4 : Format::kNvfp4, byte);
 }
 
-// A layer's *scale span* is the most that an MXFP4 row's stored scales lie below 1, in powers of
-// two. This value stands for a row whose scales had to be left as they were.
+// A layer's *scale span* is the most by which the exponents of a row's shifted scales differ.
+// This value stands for a row whose scales had to be left as they were.
 constexpr int kUnboundedSpan = 255;
 
 struct Packed {

@@ -1,12 +1,14 @@
 #include "plan/cost.h"
 
 #include <cmath>
+#include <numbers>
 
 namespace anyfp4::core {
 namespace {
 
-// Fitted to an H100's times for every kernel, on 12 linear and 5 MoE layers at 1 to 8192 tokens.
-// The cycles are those of one of an SM's four schedulers.
+// Fitted to an H100's times for every portable kernel, on 12 linear and 5 MoE layers at 1 to 8192
+// tokens. The cycles are those of one of an SM's four schedulers.
+constexpr double kLaunchUs = 1.06;
 constexpr double kCyclesPerUs = 1750;
 constexpr double kDecodeCycles = 104;   // to fetch and decode 16 x 64 weights
 constexpr double kWarpCycles = 120;     // to start and end a warp
@@ -21,25 +23,38 @@ double blocks_of(const Launch& launch, const WeightShape& shape, const Load& loa
   return static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
 }
 
+// How many tiles beyond its first an expert can expect. Its count is taken as normal, with the
+// variance of chance and that of a router whose experts differ by a tenth.
+double further_tiles(double mean, int tile_tokens) {
+  const double deviation = std::sqrt(mean + mean * mean / 100);
+  if (deviation > tile_tokens / 2.0) return mean / tile_tokens - 0.5;
+  double tiles = std::max(std::floor((mean - 3 * deviation) / tile_tokens), 0.0);
+  for (auto full = static_cast<int64_t>(tiles) + 1;; ++full) {
+    const double z = (static_cast<double>(full * tile_tokens) + 0.5 - mean) / deviation;
+    if (z > 3) return tiles;
+    tiles += std::erfc(z / std::numbers::sqrt2) / 2;
+  }
+}
+
 }  // namespace
 
 Load expected_load(const Problem& problem, int tile_tokens) {
   const auto slots = static_cast<double>(problem.slots());
-  if (!problem.is_moe()) return {tile_tokens, slots, 1, std::ceil(slots / tile_tokens)};
+  const auto tokens = static_cast<double>(problem.tokens);
+  if (!problem.is_moe()) return {tile_tokens, slots, 1, std::ceil(slots / tile_tokens), tokens};
   const auto experts = static_cast<double>(problem.experts);
   const double chosen = std::min(static_cast<double>(problem.top_k) / experts, 1.0);
   // One token's count is exact, and must not round up to an extra block.
-  const double active =
-      problem.tokens == 1 ? slots : experts * (1 - std::pow(1 - chosen, problem.tokens));
-  // An expert with more tokens than a tile leaves, on average, half a tile empty.
-  const double overflowing = (slots + active * (tile_tokens - 1) / 2) / tile_tokens;
-  return {tile_tokens, slots, active,
-          problem.tokens <= tile_tokens ? active : std::max(active, overflowing)};
+  const double active = problem.tokens == 1 ? slots : experts * (1 - std::pow(1 - chosen, tokens));
+  const double further =
+      problem.tokens <= tile_tokens ? 0 : experts * further_tiles(slots / experts, tile_tokens);
+  return {tile_tokens, slots, active, active + further, tokens, true};
 }
 
 double estimate_us(const Launch& launch, const WeightShape& shape, const Load& load,
                    const Device& device) {
   const Kernel& kernel = *launch.kernel;
+  if (kernel.family == Family::kWgmma) return estimate_wgmma_us(launch, shape, load, device);
   const bool decode = kernel.family == Family::kDecode;
   const int step_columns = decode ? kDecodeStepColumns : kPrefillStepColumns;
   const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns * launch.k_warps));
@@ -62,10 +77,8 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
   const double l2_us =
       (load.tiles * weight_bytes + x_bytes) / (kL2OverMemory * device.bytes_per_us);
 
-  // The 4-norm is close to the largest limit, but counts one that is nearly as large. The last
-  // blocks then run with too few others to hide their loads.
-  const auto fourth = [](double us) { return us * us * us * us; };
-  return std::sqrt(std::sqrt(fourth(issue_us) + fourth(memory_us) + fourth(l2_us))) +
+  // The last blocks run with too few others to hide their loads.
+  return kLaunchUs + overlapped(issue_us, overlapped(memory_us, l2_us)) +
          steps * kLatencyCycles / kernel.stages / kCyclesPerUs;
 }
 
@@ -74,6 +87,7 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
 // many: that cost up to 45% on an H100. Holding each to its share avoids it.
 int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,
                        const Device& device) {
+  if (launch.kernel->family == Family::kWgmma) return 0;
   const int needed = shared_bytes(launch, load.tile_tokens) + kReservedSharedBytes;
   const int capacity =
       std::min({device.shared_bytes_per_sm / needed, device.threads_per_sm / launch.threads(),

@@ -1,5 +1,7 @@
-// A model of how long a portable GPU kernel takes, from shapes alone.
+// A model of how long a GPU kernel takes, from shapes alone.
 #pragma once
+
+#include <cmath>
 
 #include "plan/device.h"
 #include "plan/kernels.h"
@@ -13,12 +15,23 @@ struct Load {
   double slots = 0;
   double experts = 0;  // that have a token
   double tiles = 0;
+  double input_rows = 0;
+  bool gathered = false;
 };
 
 Load expected_load(const Problem& problem, int tile_tokens);
 
+// Two limits at once. The 4-norm is close to the larger, but counts one that is nearly as large.
+inline double overlapped(double a, double b) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
+}
+
 double estimate_us(const Launch& launch, const WeightShape& shape, const Load& load,
                    const Device& device);
+
+// Its part for Hopper's kernels. For FP8 it includes quantizing the input.
+double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const Load& load,
+                         const Device& device);
 
 // Shared memory to ask for beyond need, so that the blocks spread evenly over the SMs.
 int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,

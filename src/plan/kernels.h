@@ -5,23 +5,28 @@
 #include <algorithm>
 #include <array>
 
+#include "pack/fp8_order.h"
 #include "pack/layout.h"
 
 namespace anyfp4::core {
 
-enum class Family { kCpu, kDecode, kPrefill, kScalar };
+enum class Family { kCpu, kDecode, kPrefill, kWgmma, kScalar };
 
-// A block computes `tokens` tokens x (row_warps x strips x 16) weight rows, and its k_warps share
-// out K. Every kernel serves linear and MoE layers of any size.
+// A block computes `tokens` tokens x (row_warps x strips x 16) weight rows, and has k_warps sets of
+// those warps, which share out K. Every kernel serves linear and MoE layers of any size.
 struct Kernel {
   const char* name;
   Family family;
   int tokens;
   int strips;     // to a warp
-  int stages;     // loads in flight
+  int stages;     // loads in flight; 0 for as many as fit
   int row_warps;  // 0 where the planner chooses for each problem
   int k_warps;
   int registers;  // a thread's budget
+  Precision precision = Precision::kA16;
+
+  constexpr int warps() const { return row_warps * k_warps; }
+  constexpr bool is_fp8() const { return precision == Precision::kA8; }
 };
 
 inline constexpr std::array kKernels = {
@@ -34,8 +39,30 @@ inline constexpr std::array kKernels = {
     Kernel{"sm80_prefill_128x32", Family::kPrefill, 32, 2, 5, 4, 1, 128},
     Kernel{"sm80_prefill_128x64", Family::kPrefill, 64, 2, 4, 4, 1, 168},
     Kernel{"sm80_prefill_256x128", Family::kPrefill, 128, 2, 3, 8, 1, 255},
+    Kernel{"sm90_wgmma_64x32", Family::kWgmma, 32, 1, 0, 4, 2, 168},
+    Kernel{"sm90_wgmma_64x64", Family::kWgmma, 64, 1, 0, 4, 2, 168},
+    Kernel{"sm90_wgmma_64x128", Family::kWgmma, 128, 1, 0, 4, 2, 168},
+    Kernel{"sm90_wgmma_128x32", Family::kWgmma, 32, 1, 0, 8, 1, 168},
+    Kernel{"sm90_wgmma_192x32", Family::kWgmma, 32, 1, 0, 12, 1, 128},
+    Kernel{"sm90_wgmma_128x64", Family::kWgmma, 64, 1, 0, 8, 1, 168},
+    Kernel{"sm90_wgmma_192x64", Family::kWgmma, 64, 1, 0, 12, 1, 128},
+    Kernel{"sm90_wgmma_128x128", Family::kWgmma, 128, 1, 0, 8, 1, 168},
+    Kernel{"sm90_wgmma_192x128", Family::kWgmma, 128, 1, 0, 12, 1, 128},
+    Kernel{"sm90_wgmma_128x192", Family::kWgmma, 192, 1, 0, 8, 1, 168},
+    Kernel{"sm90_wgmma_128x256", Family::kWgmma, 256, 1, 0, 8, 1, 168},
+    Kernel{"sm90_fp8_64x64", Family::kWgmma, 64, 1, 0, 4, 2, 168, Precision::kA8},
+    Kernel{"sm90_fp8_64x128", Family::kWgmma, 128, 1, 0, 4, 2, 168, Precision::kA8},
+    Kernel{"sm90_fp8_256x32", Family::kWgmma, 32, 1, 0, 16, 1, 96, Precision::kA8},
+    Kernel{"sm90_fp8_128x64", Family::kWgmma, 64, 1, 0, 8, 1, 168, Precision::kA8},
+    Kernel{"sm90_fp8_192x64", Family::kWgmma, 64, 1, 0, 12, 1, 128, Precision::kA8},
+    Kernel{"sm90_fp8_128x128", Family::kWgmma, 128, 1, 0, 8, 1, 168, Precision::kA8},
+    Kernel{"sm90_fp8_192x128", Family::kWgmma, 128, 1, 0, 12, 1, 128, Precision::kA8},
+    Kernel{"sm90_fp8_128x192", Family::kWgmma, 192, 1, 0, 8, 1, 168, Precision::kA8},
+    Kernel{"sm90_fp8_128x256", Family::kWgmma, 256, 1, 0, 8, 1, 168, Precision::kA8},
     Kernel{"sm80_scalar", Family::kScalar, 8, 1, 1, 1, 8, 128},
 };
+
+constexpr int kWarpgroupRows = 4 * kStripRows;
 
 // One GEMM's kernel, with all that the table leaves open filled in.
 struct Launch {
@@ -43,10 +70,19 @@ struct Launch {
   int row_warps = 1;
   int k_warps = 1;
   int spare_shared_bytes = 0;  // asked for only to keep more blocks off an SM
+  int k_blocks = 1;            // wgmma: the blocks of a cluster, which share out K
+  int narrow_blocks = 0;       // wgmma: the last blocks of rows leave one warpgroup idle
 
   constexpr int rows() const { return row_warps * kernel->strips * kStripRows; }
-  constexpr int threads() const { return row_warps * k_warps * 32; }
+  constexpr int64_t row_blocks(int64_t all_rows) const {
+    return ceil_div(all_rows + int64_t{narrow_blocks} * kWarpgroupRows, rows());
+  }
+  constexpr bool has_producers() const { return kernel->family == Family::kWgmma; }
+  constexpr int threads() const { return (row_warps * k_warps + (has_producers() ? 4 : 0)) * 32; }
 };
+
+// Blocks that run together share this many tiles of tokens, and their weights, in L2.
+constexpr int kMostTilesInGroup = 8;
 
 // What SM86, SM89, SM120 and SM121 give a block.
 constexpr int kPortableSharedBytes = 99 * 1024;
@@ -54,6 +90,7 @@ constexpr int kPortableSharedBytes = 99 * 1024;
 constexpr int kDecodeStepColumns = 128;
 constexpr int kDecodeRowBytes = 2 * kDecodeStepColumns + 32;  // a step of one token, with padding
 constexpr int kPrefillStepColumns = 64;
+constexpr int kInputRowBytes = 2 * kPrefillStepColumns;
 
 // A block's shared memory starts with its rows' scales and biases and its tokens' slots.
 constexpr int header_bytes(const Launch& launch) {
@@ -76,7 +113,7 @@ constexpr int pipeline_bytes(const Launch& launch, int tile_tokens) {
   }
   if (kernel.family != Family::kPrefill) return 0;
   const int weights = launch.rows() / kStripRows * kWeightTileBytes;
-  return kernel.stages * launch.k_warps * (weights + kernel.tokens * kPrefillStepColumns * 2);
+  return kernel.stages * launch.k_warps * (weights + kernel.tokens * kInputRowBytes);
 }
 
 // The epilogue reuses that space for FP32 sums, [k_warps][tokens][rows + 4]. The four spare floats
@@ -95,8 +132,76 @@ constexpr int slice_tokens(const Launch& launch, int tile_tokens) {
   return tokens;
 }
 
+constexpr int kHopperSharedBytes = 227 * 1024;
+
+// A *step* of a wgmma kernel is 128 bytes of each row of x.
+constexpr int step_columns(const Kernel& kernel) {
+  return kernel.is_fp8() ? kFp8GroupColumns : kPrefillStepColumns;
+}
+
+// A wgmma block's shared memory: each warpgroup's header and output, the stages of x, those of the
+// weights, the table of FP8 weights and the barriers. The epilogue overlaps the next tile's loads,
+// so it can't reuse a stage. What is swizzled starts at a multiple of 1024 bytes.
+struct WgmmaLayout {
+  static constexpr int kMostStages = 12;
+  static constexpr int kBoxTokens = 64;
+  static constexpr int kTableBytes = 256 * 8;
+  static constexpr int kBarrierBytes = 256;
+
+  constexpr explicit WgmmaLayout(const Kernel& kernel)
+      : stage_steps(kernel.is_fp8() || kernel.tokens * kernel.warps() > 1024 ||
+                            kernel.tokens * kernel.k_warps > 128
+                        ? 1
+                        : 2),
+        stage_tiles(stage_steps * step_columns(kernel) / 64),
+        input_bytes(stage_steps * kernel.tokens * kInputRowBytes),
+        weight_bytes(stage_tiles * kernel.row_warps * kWeightTileBytes),
+        slice_tokens(std::min(kernel.tokens, kernel.row_warps <= 8 ? 64 : 32)),
+        output_boxes(std::min(ceil_div(kernel.tokens, kBoxTokens), kernel.is_fp8() ? 3 : 4)),
+        header_bytes(round_up((2 * kWarpgroupRows + 2 * kernel.tokens) * 4, 1024)),
+        team_bytes(header_bytes + round_up(std::max(slice_tokens * sums_stride(kWarpgroupRows) * 4,
+                                                    output_boxes * kBoxTokens * kWarpgroupRows * 2),
+                                           1024)),
+        inputs(kernel.row_warps / 4 * team_bytes),
+        stages(
+            std::min(int{kMostStages}, (kHopperSharedBytes - inputs - kTableBytes - kBarrierBytes) /
+                                           (input_bytes + weight_bytes)) /
+            kernel.k_warps * kernel.k_warps),
+        weights(inputs + stages * input_bytes),
+        table(weights + stages * weight_bytes),
+        barriers(table + kTableBytes),
+        bytes(barriers + kBarrierBytes) {}
+
+  int stage_steps;  // two where that leaves each warpgroup enough stages
+  int stage_tiles;  // of 64 columns
+  int input_bytes;
+  int weight_bytes;
+  int slice_tokens;
+  int output_boxes;  // a fourth would cost the largest FP8 tile a stage
+  int header_bytes;
+  int team_bytes;
+
+  int inputs;  // an offset, like all but `stages` below
+  int stages;
+  int weights;
+  int table;
+  int barriers;
+  int bytes;
+};
+
+// Each block of a cluster takes at least one stage of K, and finishes a multiple of 8 tokens.
+constexpr int most_k_blocks(const Kernel& kernel, int64_t columns) {
+  const int64_t stages = ceil_div(columns, 64 * WgmmaLayout(kernel).stage_tiles);
+  return static_cast<int>(std::min<int64_t>({8, kernel.tokens / 8, stages}));
+}
+
+constexpr int shared_limit(const Kernel& kernel) {
+  return kernel.family == Family::kWgmma ? kHopperSharedBytes : kPortableSharedBytes;
+}
+
 constexpr int shared_bytes(const Launch& launch, int tile_tokens) {
   if (launch.kernel->family == Family::kCpu) return 0;
+  if (launch.kernel->family == Family::kWgmma) return WgmmaLayout(*launch.kernel).bytes;
   return header_bytes(launch) + std::max(pipeline_bytes(launch, tile_tokens),
                                          sums_bytes(launch, slice_tokens(launch, tile_tokens)));
 }

@@ -14,6 +14,8 @@ namespace {
 // down. BF16 reaches further, but its products must also stay clear of FP32's subnormals.
 constexpr int kWidestFp16Span = 24;
 constexpr int kWidestBf16Span = 64;
+// Up to here MXFP4 weights are normal FP8 numbers, and NVFP4's lose at most one more bit.
+constexpr int kWidestFp8Span = 11;
 
 Launch smallest_launch(const Kernel& kernel) {
   if (kernel.family == Family::kDecode) return {&kernel, 4, 1};
@@ -22,7 +24,7 @@ Launch smallest_launch(const Kernel& kernel) {
 
 bool fits(const Launch& launch, int tile_tokens, const Device& device) {
   return shared_bytes(launch, tile_tokens) <=
-         std::min(device.shared_bytes_per_block, kPortableSharedBytes);
+         std::min(device.shared_bytes_per_block, shared_limit(*launch.kernel));
 }
 
 // Splits K until the GPU is full and no warp runs long, since the last to finish run alone. On an
@@ -46,11 +48,48 @@ Launch arrange_decode(const Kernel& kernel, const WeightShape& shape, const Load
   return launch;
 }
 
+// Whole tiles seldom fill the last wave. Taking a warpgroup from some of them makes more, and
+// smaller. They must come last in every block's turn, so all tiles must be in one group.
+int narrow_blocks(const Launch& launch, const WeightShape& shape, const Load& load,
+                  const Device& device) {
+  const auto tiles = static_cast<int64_t>(load.tiles);
+  const int64_t waves = ceil_div(launch.row_blocks(shape.rows) * tiles, device.sm_count);
+  if (launch.k_warps > 1 || tiles > kMostTilesInGroup) return 0;
+  const int warpgroups = launch.rows() / kWarpgroupRows;
+  const int64_t needed = ceil_div(shape.rows, kWarpgroupRows);
+  const int64_t blocks = std::min(waves * device.sm_count / tiles, needed / (warpgroups - 1));
+  return static_cast<int>(std::max<int64_t>(blocks * warpgroups - needed, 0));
+}
+
+Launch arrange_wgmma(const Kernel& kernel, const WeightShape& shape, const Load& load,
+                     const Device& device) {
+  Launch best = smallest_launch(kernel);
+  if (load.gathered) return best;
+  double best_us = estimate_us(best, shape, load, device);
+  const auto consider = [&](int k_blocks, int narrow, double handicap) {
+    Launch launch = smallest_launch(kernel);
+    launch.k_blocks = k_blocks;
+    launch.narrow_blocks = narrow;
+    const double us = estimate_us(launch, shape, load, device);
+    if (us * handicap >= best_us) return;
+    best = launch;
+    best_us = us;
+  };
+  // Narrow blocks win a tie, since they spread the work, unless they leave a warpgroup alone.
+  if (const int narrow = narrow_blocks(best, shape, load, device); narrow > 0) {
+    consider(1, narrow, best.rows() > 2 * kWarpgroupRows ? 0.999 : 1.001);
+  }
+  const int most = most_k_blocks(kernel, shape.columns);
+  for (int k_blocks = 2; k_blocks <= most; k_blocks *= 2) consider(k_blocks, 0, 1);
+  return best;
+}
+
 // Adds the launch's estimate to `total_us`.
 Launch arrange(const Kernel& kernel, const WeightShape& shape, const Load& load,
                const Device& device, double& total_us) {
-  Launch launch = kernel.family == Family::kDecode ? arrange_decode(kernel, shape, load, device)
-                                                   : smallest_launch(kernel);
+  Launch launch = kernel.family == Family::kDecode  ? arrange_decode(kernel, shape, load, device)
+                  : kernel.family == Family::kWgmma ? arrange_wgmma(kernel, shape, load, device)
+                                                    : smallest_launch(kernel);
   launch.spare_shared_bytes = spare_shared_bytes(launch, shape, load, device);
   total_us += estimate_us(launch, shape, load, device);
   return launch;
@@ -74,14 +113,29 @@ const Kernel& last_resort(const Device& device) {
 
 }  // namespace
 
-const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device) {
-  if (problem.dtype > Dtype::kFp32) return "activations must be floating point";
+const char* device_refusal(const Kernel& kernel, Layout layout, const Device& device) {
   if (kernel.family == Family::kCpu) return device.is_gpu() ? "it runs on the CPU" : nullptr;
   if (!device.is_gpu()) return "it runs on a GPU";
   if (device.capability < 80) return "the GPU must be sm_80 or later";
-  if (problem.dtype == Dtype::kFp32) return "GPUs take BF16 or FP16 activations, not FP32";
+  if (kernel.family == Family::kWgmma) {
+    if (device.capability != 90) return "it is for sm_90";
+    if (device.image != "sm_90") return "this build has no code for sm_90";
+    if (layout != Layout::kTiled) return "it reads only the tiled layout";
+  }
   if (!fits(smallest_launch(kernel), kernel.tokens, device)) {
     return "it needs more shared memory than the GPU gives a block";
+  }
+  return nullptr;
+}
+
+const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device) {
+  if (problem.dtype > Dtype::kFp32) return "activations must be floating point";
+  if (const char* reason = device_refusal(kernel, problem.layout, device)) return reason;
+  if (kernel.family == Family::kCpu) return nullptr;
+  if (problem.dtype == Dtype::kFp32) return "GPUs take BF16 or FP16 activations, not FP32";
+  if (kernel.precision > problem.precision) return "the layer allows only 16-bit activations";
+  if (kernel.is_fp8() && problem.scale_span > kWidestFp8Span) {
+    return "a row's scales lie more than 2^11 apart, which FP8 weights can't hold";
   }
   if (kernel.family == Family::kScalar) return nullptr;
   if (problem.scale_span > kWidestBf16Span) {
@@ -96,8 +150,8 @@ const char* refusal(const Kernel& kernel, const Problem& problem, const Device& 
 const char* drawback(const Kernel& kernel, const Problem& problem) {
   if (kernel.family == Family::kScalar)
     return "it is only for layers that no other kernel can hold";
-  if (kernel.family != Family::kDecode) return nullptr;
-  // The model doesn't see what sets the two apart: more warps to an SM, and fewer copies of x.
+  if (kernel.family == Family::kCpu) return nullptr;
+  // The model doesn't see what sets the smallest apart: more warps to an SM, and fewer copies of x.
   constexpr int kFewest = 2;
   if (kernel.tokens == kFewest && problem.tokens > kFewest) return "it is for one or two tokens";
   if (kernel.tokens > kFewest && problem.tokens <= kFewest) return "it is for over two tokens";
@@ -107,13 +161,15 @@ const char* drawback(const Kernel& kernel, const Problem& problem) {
 Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device) {
   Plan plan{.first = smallest_launch(kernel),
             .down = smallest_launch(kernel),
-            .tile_tokens = static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens))};
+            .tile_tokens = static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens)),
+            .precision = kernel.precision};
   if (&kernel == &last_resort(device)) {
     plan.estimated_us = INFINITY;
   } else if (problem.tokens > 0) {
-    const Load load = expected_load(problem, plan.tile_tokens);
+    Load load = expected_load(problem, plan.tile_tokens);
     plan.first = arrange(kernel, problem.first, load, device, plan.estimated_us);
     if (problem.is_moe()) {
+      load.input_rows = load.slots;
       plan.down = arrange(kernel, problem.down, load, device, plan.estimated_us);
     }
   }

@@ -17,6 +17,9 @@ struct Plan {
   double estimated_us = 0;                // for ranking kernels, not a promise
 };
 
+// Why a device can't run a kernel on weights in this layout, or null if it can.
+const char* device_refusal(const Kernel& kernel, Layout layout, const Device& device);
+
 // The one condition that keeps a kernel from a problem, or null if there is none.
 const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device);
 

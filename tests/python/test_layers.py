@@ -143,12 +143,13 @@ def test_the_first_call_can_be_captured_on_torchs_stream(gpu):
 def test_plans_explain_themselves_and_can_be_forced(device):
     moe = tagged(4, device, precision="a8")
     plan = moe.plan(tokens=64, top_k=2)
-    assert (plan.precision, plan.allowed_precision) == ("a16", "a8")
+    assert (plan.precision, plan.allowed_precision) == ("a16", "a8")  # FP8 loses at this size
     assert plan.workspace_bytes == moe.workspace_bytes(64, 2)
     assert plan.kernel in str(plan) and "runs at 16 bits" in str(plan)
-    for kernel in plan.rejected:
-        assert f"not {kernel}: " in str(plan)
-        assert moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel == kernel
+    for kernel, reason in plan.rejected.items():
+        assert f"not {kernel}: {reason}" in str(plan)
+        if kernel.startswith("sm80") or plan.image == "sm_90":
+            assert moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel == kernel
 
 
 def test_a_missing_gpu_is_an_error():

@@ -148,11 +148,12 @@ def test_every_gpu_has_a_tensor_core_kernel_for_every_layer(tmp_path, name):
     config, expected = MODELS[name]
     for gpu in (*GPUS, "sm_130"):
         report = anyfp4.plan(write(tmp_path, config), gpu=gpu)
+        own = ["sm90_"] if gpu == "sm_90" else []
         assert {ending: summary(report, ending) for ending in expected} == expected
         for layer in report["layers"]:
             assert [plan["tokens"] for plan in layer["plans"]] == [1, 4096]
             for plan in layer["plans"]:
-                assert plan["kernel"].startswith(("sm80_decode", "sm80_prefill"))
+                assert plan["kernel"].startswith(("sm80_decode", "sm80_prefill", *own))
 
 
 def test_mixed_precision_keys_name_matrices_or_containers(tmp_path):

@@ -96,4 +96,8 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
     own = "".join(part for part in usage.split("arch = ") if re.match(rf"sm_{number}f?\n", part))
     # Two dtypes, two layouts and two block sizes.
     gemms = re.findall(r"Function \w*4sm80\w*:\s+REG:\d+ STACK:(\d+)", own)
-    assert len(gemms) == 8 * (1 + len(plan["rejected"]))
+    names = [plan["kernel"], *plan["rejected"]]
+    assert len(gemms) == 8 * sum(name.startswith("sm80") for name in names)
+    if gpu_name == 90:
+        hopper = len(re.findall(r"Function \w*4sm90", usage))
+        assert hopper == 4 * sum(name.startswith("sm90") for name in names)

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <bit>
 #include <cstdint>
@@ -12,6 +13,7 @@ namespace anyfp4::core {
 
 using Bf16 = __nv_bfloat16;
 using Fp16 = __half;
+using Fp8 = __nv_fp8_e4m3;
 
 template <typename T>
 constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
@@ -51,6 +53,18 @@ __device__ inline uint32_t round_pair(float low, float high) {
   } else {
     return as_bits(__floats2half2_rn(low, high));
   }
+}
+
+// Four E4M3 bytes, the first lowest. The instruction needs SM89; older GPUs get software.
+__device__ inline uint32_t round_to_fp8(float a, float b, float c, float d) {
+  return __nv_fp8x4_e4m3(float4{a, b, c, d}).__x;
+}
+
+// __byte_perm() without its masking of the selector, whose nibbles must then be under 8.
+__device__ inline uint32_t pick_bytes(uint2 bytes, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(bytes.x), "r"(bytes.y), "r"(selector));
+  return result;
 }
 
 // (a & mask) | (b & ~mask) in one instruction. Written in C, the compiler merges the masks with

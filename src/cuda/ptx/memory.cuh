@@ -25,6 +25,10 @@ __device__ inline T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
+__device__ inline void store_shared(uint32_t address, const float (&v)[4]) {
+  *static_cast<float4*>(__cvta_shared_to_generic(address)) = {v[0], v[1], v[2], v[3]};
+}
+
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 m + r names row r of matrix m, and lane 4 r + t
 // receives word t of row r of each.
 __device__ inline void load_matrices(uint32_t (&v)[4], uint32_t address) {

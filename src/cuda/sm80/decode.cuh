@@ -11,6 +11,7 @@
 // waiting for the oldest waits for the newest.)
 #pragma once
 
+#include "cuda/stages/block.cuh"
 #include "cuda/stages/dequantize.cuh"
 #include "cuda/stages/epilogue.cuh"
 #include "cuda/stages/weight_pipe.cuh"

@@ -9,73 +9,12 @@
 // across the end of a stage too, so the MMAs of a stage's last 16 columns cover its one barrier.
 #pragma once
 
-#include "cuda/stages/dequantize.cuh"
+#include "cuda/stages/block.cuh"
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/lane_tile.cuh"
 #include "cuda/stages/weight_pipe.cuh"
 
 namespace anyfp4::core::sm80 {
-
-constexpr int kInputRowBytes = kPrefillStepColumns * 2;
-
-// One lane's share of 16 rows x 64 columns.
-template <typename L, int kBlock>
-class LaneTile {
-  static constexpr bool kTiled = L::kLayout == Layout::kTiled;
-
- public:
-  // Where a lane's parts lie in the tile that starts at `shared`.
-  struct Addresses {
-    __device__ explicit Addresses(uint32_t shared) {
-      const uint32_t lane = threadIdx.x;
-      codes = ptx::opaque(shared + (kTiled ? TiledLayout::chunk_in_tile(lane % 16, lane / 16)
-                                           : TiledLayout::chunk_in_tile(lane / 4, 0)));
-      scales = ptx::opaque(shared + TiledLayout::kTileCodeBytes +
-                           lane / 4 * (kTiled && kBlock == 32 ? 4 : 8));
-    }
-
-    uint32_t codes;
-    uint32_t scales;
-  };
-
-  __device__ void read(const Addresses& lane, uint32_t offset, int tile) {
-    if constexpr (kTiled) {
-      ptx::load_matrices(words_, lane.codes + offset);
-      scales_ = kBlock == 16 ? ptx::load_shared<uint2>(lane.scales + offset)
-                             : uint2{ptx::load_shared<uint32_t>(lane.scales + offset)};
-    } else {
-      // Lane t needs byte t of each word of a chunk, in the order that split_pairs() undoes.
-      const uint32_t byte_t = 0x40 + 0x11 * (threadIdx.x % 4);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto chunk = ptx::load_shared<uint4>((lane.codes ^ i / 2 * 16) + offset +
-                                                   TiledLayout::chunk_in_tile(i % 2 * 8, 0));
-        words_[i] = split_pairs(__byte_perm(__byte_perm(chunk.x, chunk.z, byte_t),
-                                            __byte_perm(chunk.y, chunk.w, byte_t), 0x5410));
-      }
-      // Four scales of 32 cover two tiles.
-      const auto rows = ptx::load_shared<uint2>(lane.scales + offset);
-      scales_ = {__byte_perm(rows.x, rows.y, kBlock == 32 && tile % 2 == 1 ? 0x7362 : 0x5140),
-                 __byte_perm(rows.x, rows.y, 0x7362)};
-    }
-  }
-
-  // The A operand for columns 16 step to 16 step + 15.
-  template <typename T>
-  __device__ void decode(int step, const ScaleDecoder<T, L>& decode_scales,
-                         uint32_t (&a)[4]) const {
-    uint32_t upper[4];
-    uint32_t lower[4];
-    place_codes<T>(words_[step / 2 * 2], upper);
-    place_codes<T>(words_[step / 2 * 2 + 1], lower);
-    const int block = 16 * step / kBlock;
-    scale_operand<T>(a, &upper[step % 2 * 2], &lower[step % 2 * 2],
-                     decode_scales(block < 2 ? scales_.x : scales_.y, block % 2));
-  }
-
- private:
-  uint32_t words_[4];  // [chunk][row g, row g + 8], in the tiled layout's order
-  uint2 scales_;       // both rows' bytes for each block, side by side
-};
 
 // Brings 64 columns of the tile's tokens through shared memory, with `kThreads` threads. A token's
 // eight pieces of 16 bytes are XORed with its number, which spreads ldmatrix over all banks.
@@ -232,12 +171,8 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   for (int first_token = 0; first_token < block.tile.count; first_token += kSlice) {
     __syncthreads();  // The sums take the place of the pipeline, or of the last slice.
 #pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) {
-      if (8 * i / kSlice * kSlice != first_token) continue;
-#pragma unroll
-      for (int s = 0; s < kStrips; ++s) {
-        staged.put(split, 8 * i % kSlice, warp_row + s * kStripRows, sums[s][i]);
-      }
+    for (int s = 0; s < kStrips; ++s) {
+      staged.put_slice<kSlice>(split, first_token, warp_row + s * kStripRows, sums[s]);
     }
     __syncthreads();
     finish_tokens<T, kSplits>(block, staged, first_token,

@@ -4,6 +4,7 @@
 // A block has 16 rows x 8 tokens. Its warps share out the rows, and lanes the scale blocks.
 #pragma once
 
+#include "cuda/stages/block.cuh"
 #include "cuda/stages/epilogue.cuh"
 
 namespace anyfp4::core::sm80 {
@@ -58,7 +59,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
   __syncthreads();
-  finish_tokens<T, 1>(block, staged, 0, 1);
+  finish_tokens<T, 1>(block, staged, 0, 1.0F);
 }
 
 }  // namespace anyfp4::core::sm80

@@ -1,30 +1,24 @@
-// What every GEMM block does before its main loop: find its work, and fetch what its epilogue will
-// need, so that no cold load is left for the end.
+// What every portable GEMM block does before its main loop: find its work, and fetch what its
+// epilogue will need, so that no cold load is left for the end.
 #pragma once
 
 #include "cuda/images.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "layer/steps.h"
+#include "cuda/stages/team.cuh"
 
 namespace anyfp4::core {
 
-class Block {
+class Block : public Team {
  public:
+  // The shuffles tell the compiler that a warp's numbers are the same in all its lanes.
   __device__ Block(const GemmParams& params, const Launch& launch, uint8_t* shared)
-      : gemm(params.gemm),
-        rows(launch.rows()),
-        threads(launch.threads()),
-        // The shuffles tell the compiler that these are the same in all lanes.
+      : Team(params.gemm, launch.rows(), launch.threads(), shared, header_bytes(launch)),
         k_warp(launch.k_warps > 1 ? __shfl_sync(~0U, threadIdx.y, 0) : 0),
         row_warp(__shfl_sync(~0U, threadIdx.z, 0)),
-        warp(k_warp + launch.k_warps * row_warp),
-        thread(threadIdx.x + 32 * warp),
-        first_row(params.row_block(blockIdx.x) * rows),
-        row_scales(reinterpret_cast<float*>(shared)),
-        bias(row_scales + rows),
-        slots(reinterpret_cast<int*>(bias + rows)),
-        storage(shared + header_bytes(launch)) {
+        warp(k_warp + launch.k_warps * row_warp) {
+    thread = threadIdx.x + 32 * warp;
+    first_row = params.row_block(blockIdx.x) * rows;
     // The previous kernel may be writing the ids or the schedule that say which weights are ours.
     if (gemm.stage == Stage::kExpertsUp) ptx::follow_previous_kernel();
     const int group = blockIdx.y + blockIdx.z * gridDim.y;
@@ -33,6 +27,7 @@ class Block {
       wait_for_input();
       return;
     }
+    // These are complete once all copies are, and the block has synchronized.
     // A warp has at most 128 rows, so there is a thread for every four.
     if (const int row = 4 * thread; row < min(rows, gemm.weights.geometry.rows - first_row)) {
       const int64_t index = gemm.weights.row_index(tile.expert, first_row + row);
@@ -75,21 +70,9 @@ class Block {
     return static_cast<const T*>(gemm.x) + gemm.x_offset(slot);
   }
 
-  const GemmStep& gemm;
-  const int rows;
-  const int threads;
   const int k_warp;
   const int row_warp;
   const int warp;
-  const int thread;
-  const int first_row;
-  TokenTile tile;
-
-  // Shared memory. The first three are complete once all copies are and the block has synchronized.
-  float* const row_scales;
-  float* const bias;
-  int* const slots;
-  uint8_t* const storage;
 };
 
 }  // namespace anyfp4::core

@@ -1,11 +1,11 @@
-// The end of every GEMM block. Warps put their FP32 sums in shared memory, and the block then adds
+// The end of every GEMM tile. Warps put their FP32 sums in shared memory, and their team then adds
 // up the parts of K in a fixed order, applies scales, bias and activation, and stores whole rows.
 // Going through shared memory turns the MMA's layout into coalesced stores, and keeps this code
 // out of the unrolled loops.
 #pragma once
 
-#include "cuda/stages/block.cuh"
 #include "cuda/stages/elements.cuh"
+#include "cuda/stages/team.cuh"
 
 namespace anyfp4::core {
 
@@ -15,11 +15,11 @@ struct Sums {
   int tokens;
   int stride;
 
-  __device__ Sums(const Block& block, int splits, int tokens)
-      : data(reinterpret_cast<float*>(block.storage)),
+  __device__ Sums(const Team& team, int splits, int tokens)
+      : data(reinterpret_cast<float*>(team.storage)),
         splits(splits),
         tokens(tokens),
-        stride(sums_stride(block.rows)) {}
+        stride(sums_stride(team.rows)) {}
 
   __device__ float* at(int split, int token, int row) const {
     return data + (split * tokens + token) * stride + row;
@@ -33,6 +33,17 @@ struct Sums {
       if (token < tokens) *at(split, token, first_row + threadIdx.x / 4 + i / 2 * 8) = sums[i];
     }
   }
+
+  // Of a strip's sums for a whole tile, the kSlice tokens from `first_token` on. Registers can't be
+  // indexed at run time, so every slice has its own stores.
+  template <int kSlice, int kTokenTiles>
+  __device__ void put_slice(int split, int first_token, int first_row,
+                            const float (&sums)[kTokenTiles][4]) const {
+#pragma unroll
+    for (int i = 0; i < kTokenTiles; ++i) {
+      if (8 * i / kSlice * kSlice == first_token) put(split, 8 * i % kSlice, first_row, sums[i]);
+    }
+  }
 };
 
 // Stands for a number of parts of K that is known only at run time.
@@ -42,11 +53,11 @@ constexpr int kAnySplits = 0;
 template <int kSplits>
 class RowQuad {
  public:
-  __device__ RowQuad(const Block& block, const Sums& sums, int row)
+  __device__ RowQuad(const Team& team, const Sums& sums, int row)
       : sums_(sums),
         row_(row),
-        scales_(load_quad(block.row_scales + row)),
-        bias_(block.gemm.weights.bias != nullptr ? load_quad(block.bias + row) : Quad{}) {}
+        scales_(load_quad(team.row_scales + row)),
+        bias_(team.gemm.weights.bias != nullptr ? load_quad(team.bias + row) : Quad{}) {}
 
   __device__ Quad operator()(int token, float factor) const {
     Quad total = load_quad(sums_.at(0, token, row_));
@@ -68,48 +79,53 @@ class RowQuad {
   Quad bias_;
 };
 
-// Finishes the tile's tokens from `first_token` on, as many as `sums` holds.
-template <typename T, int kSplits>
-__device__ inline void finish_tokens(const Block& block, const Sums& sums, int first_token,
-                                     float sums_factor) {
-  const GemmStep& gemm = block.gemm;
+__device__ inline float factor_of(float factor, int /*token*/) { return factor; }
+__device__ inline float factor_of(const float* factors, int token) { return factors[token]; }
+
+// Finishes the tile's tokens from `first_token` on, as many as `sums` holds. Their sums are first
+// multiplied by `factors`: one number, or an array with one for each of the tile's tokens.
+template <typename T, int kSplits, typename Factors>
+__device__ inline void finish_tokens(const Team& team, const Sums& sums, int first_token,
+                                     Factors factors) {
+  const GemmStep& gemm = team.gemm;
   const bool gated = gemm.gated();
-  // A thread keeps to four columns. The block's rows are a power of two, to spare divisions here.
-  const int quad_bits = 31 - __clz(block.rows) - (gated ? 3 : 2);
-  const int quad = block.thread & ((1 << quad_bits) - 1);
+  // A thread keeps to four columns. The team's rows are a power of two, to spare divisions here.
+  const int quad_bits = 31 - __clz(team.rows) - (gated ? 3 : 2);
+  const int quad = team.thread & ((1 << quad_bits) - 1);
   const int row = gated ? gated_row(4 * quad, false) : 4 * quad;
-  const int column = (gated ? block.first_row / 2 : block.first_row) + 4 * quad;
-  const int own_token = block.thread >> quad_bits;
-  const int token_step = block.threads >> quad_bits;
-  const int tokens = min(sums.tokens, block.tile.count - first_token);
+  const int column = (gated ? team.first_row / 2 : team.first_row) + 4 * quad;
+  const int own_token = team.thread >> quad_bits;
+  const int token_step = team.threads >> quad_bits;
+  const int tokens = min(sums.tokens, team.tile.count - first_token);
   if (column >= gemm.outputs || own_token >= tokens) return;
-  const RowQuad<kSplits> rows(block, sums, row);
+  const RowQuad<kSplits> rows(team, sums, row);
 
   // Each case has its own loop, free of branches. Only large tiles, which never split K, give a
   // thread enough tokens to overlap.
   const auto for_each_token = [&]<typename Out>(Out* out, auto finish) {
 #pragma unroll(kSplits == 1 ? 4 : 1)
     for (int token = own_token; token < tokens; token += token_step) {
-      const int slot = block.slots[first_token + token];
-      finish(token, slot, out + column + slot * gemm.out_stride);
+      const int slot = team.slots[first_token + token];
+      finish(token, slot, factor_of(factors, first_token + token),
+             out + column + slot * gemm.out_stride);
     }
   };
   T* const out = static_cast<T*>(gemm.out);
 
   if (gemm.stage == Stage::kExpertsDown) {
-    for_each_token(static_cast<float*>(gemm.out),
-                   [&](int token, int, float* to) { store_quad(to, rows(token, sums_factor)); });
+    for_each_token(static_cast<float*>(gemm.out), [&](int token, int, float factor, float* to) {
+      store_quad(to, rows(token, factor));
+    });
   } else if (gemm.stage == Stage::kExpertsUp) {
-    const RowQuad<kSplits> up_rows(block, sums, gated ? row + 8 : row);
+    const RowQuad<kSplits> up_rows(team, sums, gated ? row + 8 : row);
     const Quad out_scale =
         gemm.out_scale != nullptr
-            ? load_quad(gemm.out_scale + int64_t{block.tile.expert} * gemm.outputs + column)
+            ? load_quad(gemm.out_scale + int64_t{team.tile.expert} * gemm.outputs + column)
             : Quad{1, 1, 1, 1};
     gemm.activation.visit([&](auto activate) {
-      for_each_token(out, [&](int token, int slot, T* to) {
+      for_each_token(out, [&](int token, int slot, float factor, T* to) {
         // A GEMM is linear, so a weight on its input can wait until here.
-        const float factor =
-            sums_factor * (gemm.weights_on_input ? router_weight(gemm.routing, slot) : 1);
+        if (gemm.weights_on_input) factor *= router_weight(gemm.routing, slot);
         const Quad gate = rows(token, factor);
         Quad y = up_rows(token, factor);
 #pragma unroll
@@ -118,10 +134,11 @@ __device__ inline void finish_tokens(const Block& block, const Sums& sums, int f
       });
     });
   } else if (takes_quads(out + column, gemm.out_stride, gemm.outputs - column)) {
-    for_each_token(out, [&](int token, int, T* to) { store_quad(to, rows(token, sums_factor)); });
+    for_each_token(
+        out, [&](int token, int, float factor, T* to) { store_quad(to, rows(token, factor)); });
   } else {
-    for_each_token(out, [&](int token, int, T* to) {
-      store_singly(to, rows(token, sums_factor), gemm.outputs - column);
+    for_each_token(out, [&](int token, int, float factor, T* to) {
+      store_singly(to, rows(token, factor), gemm.outputs - column);
     });
   }
 }

@@ -1,0 +1,111 @@
+// From a step of packed weights in shared memory to the A operands of its four wgmmas.
+#pragma once
+
+#include "cuda/stages/lane_tile.cuh"
+#include "pack/fp8_order.h"
+
+namespace anyfp4::core::sm90 {
+
+// T is the MMA's input type.
+template <typename T, int kBlock>
+class Operands {
+  using Tile = LaneTile<TiledLayout, kBlock>;
+
+ public:
+  // `strip` is the warp's place in the first stage.
+  __device__ Operands(uint32_t strip, uint32_t /*table*/, ScaleCode code)
+      : addresses_(strip), decode_scales_(code) {}
+
+  __device__ void read(uint32_t offset) { tile_.read(addresses_, offset, 0); }
+  __device__ void decode(int mma, uint32_t (&a)[4]) const { tile_.decode(mma, decode_scales_, a); }
+
+ private:
+  const typename Tile::Addresses addresses_;
+  const ScaleDecoder<T, TiledLayout> decode_scales_;
+  Tile tile_;
+};
+
+// What sums of FP8 weights must be multiplied by. A row's largest weight is then at most 6 x 480 /
+// 8 or 6 x 64, which is in FP8's top binade.
+constexpr float fp8_sums_factor(ScaleCode code) { return code == ScaleCode::kE8M0 ? 0x1p-6F : 8; }
+
+// A row of the table: the eight magnitudes of a block with this stored scale, in FP8.
+__device__ inline uint2 fp8_magnitudes(ScaleCode code, uint32_t byte) {
+  const float s = stored_scale_value(code, byte) / fp8_sums_factor(code);
+  return {ptx::round_to_fp8(0, 0.5F * s, s, 1.5F * s),
+          ptx::round_to_fp8(2 * s, 3 * s, 4 * s, 6 * s)};
+}
+
+// A code's three magnitude bits select a byte of its block's row of the table, four codes to a
+// prmt. Another prmt brings their signs to the top bits. That is 9 instructions for 8 weights, or
+// 10 for blocks of 16. See pack/fp8_order.h for which weights a lane has.
+template <int kBlock>
+class Operands<Fp8, kBlock> {
+  static constexpr int kBlocks = kChunkColumns / kBlock;
+
+ public:
+  __device__ Operands(uint32_t strip, uint32_t table, ScaleCode /*code*/) : table_(table) {
+    constexpr Geometry kStep{kStripRows, kFp8GroupColumns, kBlock};
+    const int row = threadIdx.x / 4 % 8;
+    const int chunk = threadIdx.x % 4;
+    codes_ =
+        ptx::opaque(strip + static_cast<uint32_t>(TiledLayout::chunk_offset(kStep, row, chunk)));
+    scales_ = ptx::opaque(
+        strip + static_cast<uint32_t>(TiledLayout::scale_offset(kStep, row, chunk * kBlocks)));
+  }
+
+  // Comes before read().
+  __device__ void read_scales(uint32_t offset) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      scale_bytes_[i] = ptx::load_shared<uint8_t>(scales_ + offset + i);
+    }
+  }
+
+  __device__ void read(uint32_t offset) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      magnitudes_[i / 2][i % 2] = ptx::load_shared<uint2>(table_ + 8 * scale_bytes_[i]);
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto v =
+          ptx::load_shared<uint4>(codes_ + offset + TiledLayout::chunk_in_tile(8 * row, 0));
+      words_[row] = {v.x, v.y, v.z, v.w};
+    }
+  }
+
+  __device__ void decode(int mma, uint32_t (&a)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2;
+      const uint32_t word = words_[i % 2][mma];
+      const uint32_t indices = word & 0x77777777;
+      const uint32_t selector =
+          kBlock == 16 ? __byte_perm(indices, 0, 0x20 + 0x11 * half) : indices >> 16 * half;
+      const uint32_t magnitudes = ptx::pick_bytes(magnitudes_[half % kBlocks][i % 2], selector);
+      const uint32_t signs = __byte_perm(word << 4, word, sign_selector(half));
+      a[i] = ptx::select_bits(0x80808080, signs, magnitudes);
+    }
+  }
+
+ private:
+  // An odd nibble's sign is already at the top of a byte, and an even one's is after the shift.
+  static constexpr uint32_t sign_selector(int half) {
+    uint32_t selector = 0;
+    for (int byte = 0; byte < 4; ++byte) {
+      const int nibble = fp8_nibble(kBlock, half, byte);
+      selector |= (nibble / 2 + nibble % 2 * 4) << 4 * byte;
+    }
+    return selector;
+  }
+
+  uint32_t table_;
+  uint32_t codes_;
+  uint32_t scales_;
+  uint32_t scale_bytes_[2 * kBlocks];
+  Chunk words_[2];  // rows g and g + 8
+  uint2 magnitudes_[kBlocks][2];
+};
+
+}  // namespace anyfp4::core::sm90

@@ -1,0 +1,129 @@
+// How a consumer warpgroup gets its sums out.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/operands.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/stages/epilogue.cuh"
+
+namespace anyfp4::core::sm90 {
+
+// A thread's part of its team's header. It is loaded before the main loop and stored after it.
+template <int kTokens, bool kFp8>
+class HeaderPart {
+  static constexpr int kSlots = ceil_div(kTokens, 128);
+
+ public:
+  // The first 64 threads take a row's scale, and the others its bias.
+  __device__ explicit HeaderPart(const Team& team) {
+    const GemmStep& gemm = team.gemm;
+    const Packed& weights = gemm.weights;
+    const int row = team.first_row + team.thread % kWarpgroupRows;
+    const float* values = team.thread < kWarpgroupRows ? weights.row_scales : weights.bias;
+    if (values != nullptr && row < weights.geometry.rows) {
+      value_ = values[weights.row_index(team.tile.expert, row)];
+    }
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      slots_[i] = gemm.slot(team.tile, min(team.thread + 128 * i, team.tile.count - 1));
+      if constexpr (kFp8) x_scales_[i] = gemm.x_scales[gemm.x_row(slots_[i])];
+    }
+  }
+
+  // Returns the factors for finish_tokens(). In FP8 they follow the slots.
+  __device__ auto store(const Team& team) const {
+    const ScaleCode code = team.gemm.weights.scale_code;
+    float* factors = reinterpret_cast<float*>(team.slots + kTokens);
+    team.row_scales[team.thread] = value_;  // The biases follow the scales.
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      const int token = team.thread + 128 * i;
+      if (token >= kTokens) break;
+      team.slots[token] = slots_[i];
+      if constexpr (kFp8) factors[token] = x_scales_[i] * fp8_sums_factor(code);
+    }
+    if constexpr (kFp8) {
+      return static_cast<const float*>(__builtin_assume_aligned(factors, 16));
+    } else {
+      return sums_factor(code);
+    }
+  }
+
+ private:
+  float value_ = 0;
+  int slots_[kSlots];
+  float x_scales_[kSlots];
+};
+
+// A linear layer's tile, through the copy engine. All SMs finish their tiles at about the same
+// time, and ordinary stores would then hold the tensor cores up for as long as L2 takes over the
+// burst.
+template <typename T, int kTokens, int kBoxes, typename Factors>
+__device__ inline void store_as_boxes(const WgmmaParams& params, const Team& team, int warpgroup,
+                                      const float (&sums)[kTokens / 8][4], Factors factors) {
+  constexpr int kBoxTokens = std::min(kTokens, int{WgmmaLayout::kBoxTokens});
+  const uint32_t lane = team.thread % 32;
+  const uint32_t warp = team.thread / 32;
+  const uint32_t row = warp * kStripRows + lane / 4;
+  const float scales[2] = {team.row_scales[row], team.row_scales[row + 8]};
+  const float bias[2] = {team.bias[row], team.bias[row + 8]};
+  const uint32_t own =
+      (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
+#pragma unroll
+  for (int index = 0; index < kTokens / kBoxTokens; ++index) {
+    const int first = index * kBoxTokens;
+    if (first >= team.tile.count) break;
+    const uint32_t box = ptx::shared_address(team.storage) + index % kBoxes * kBoxTokens * 128;
+#pragma unroll
+    for (int token = first; token < first + kBoxTokens; token += 16) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const auto finish = [&](int j) {
+          const float factor = factor_of(factors, token + m / 2 * 8 + 2 * (lane % 4) + j);
+          return fmaf(sums[token / 8 + m / 2][m % 2 * 2 + j] * factor, scales[m % 2], bias[m % 2]);
+        };
+        pairs[m] = ptx::round_pair<T>(finish(0), finish(1));
+      }
+      ptx::store_transposed(box + own + (token - first) * 128, pairs);
+    }
+    ptx::fence_async_proxy();
+    if constexpr (kBoxes * kBoxTokens < kTokens) {
+      // The next box takes the place of the first.
+      if (index == kBoxes - 1 && team.thread == 0) ptx::wait_for_stores<kBoxes - 2>();
+    }
+    ptx::sync_warpgroup(warpgroup);
+    if (team.thread != 0) continue;
+#pragma unroll 1
+    for (int token = 0; token < min(kBoxTokens, team.tile.count - first);
+         token += params.stored_tokens) {
+      ptx::store_box(&params.out, team.first_row, team.tile.first + first + token,
+                     box + token * 128);
+    }
+    ptx::commit_stores();
+  }
+}
+
+template <typename T, int kSlice, int kBoxes, int kTokens, bool kFp8>
+__device__ inline void finish_tile(const WgmmaParams& params, const Team& team, int warpgroup,
+                                   const HeaderPart<kTokens, kFp8>& header,
+                                   const float (&sums)[kTokens / 8][4]) {
+  if (team.thread == 0) ptx::wait_for_stores();
+  ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
+  const auto factors = header.store(team);
+  if (params.stored_tokens > 0) {
+    ptx::sync_warpgroup(warpgroup);
+    return store_as_boxes<T, kTokens, kBoxes>(params, team, warpgroup, sums, factors);
+  }
+  const Sums staged(team, 1, kSlice);
+#pragma unroll 1
+  for (int first_token = 0; first_token < team.tile.count; first_token += kSlice) {
+    if (first_token > 0) ptx::sync_warpgroup(warpgroup);  // The last slice has been read.
+    staged.put_slice<kSlice>(0, first_token, team.thread / 32 * kStripRows, sums);
+    ptx::sync_warpgroup(warpgroup);
+    finish_tokens<T, 1>(team, staged, first_token, factors);
+  }
+}
+
+}  // namespace anyfp4::core::sm90

@@ -1,0 +1,120 @@
+// FP8 activations: how they are scaled, and cases in which the coarse accumulator hides nothing.
+
+#include "format/fp8.h"
+
+#include "device_test.h"
+
+namespace anyfp4::core {
+namespace {
+
+TEST(Fp8, RoundingIsToNearestEvenAndSaturates) {
+  for (uint32_t byte = 0; byte < 0x7E; ++byte) {
+    const double low = scale_value(Format::kNvfp4, byte);
+    const double high = scale_value(Format::kNvfp4, byte + 1);
+    EXPECT_EQ(round_to_fp8(low + 0.49 * (high - low)), low);
+    EXPECT_EQ(round_to_fp8(-(low + high) / 2), byte % 2 == 0 ? -low : -high);
+    EXPECT_EQ(round_to_fp8(low + 0.51 * (high - low)), high);
+  }
+  EXPECT_EQ(round_to_fp8(1e9), 448);
+}
+
+TEST(Fp8, ARowsScaleIsTheLeastPowerOfTwoThatClipsNothing) {
+  EXPECT_EQ(fp8_scale(448, 0), 1);
+  EXPECT_EQ(fp8_scale(std::nextafter(448.0F, 449.0F), 0), 2);
+  EXPECT_EQ(fp8_scale(1, 0), 0x1p-8F);
+  EXPECT_EQ(fp8_scale(0x1.FEp127F, 0), 0x1p120F);
+  EXPECT_EQ(fp8_scale(0x1p-133F, 0), 0x1p-126F);
+  EXPECT_EQ(fp8_scale(0, 0), 0x1p-126F);
+}
+
+TEST_P(DeviceTest, AStaticScaleIsUsedOnlyWhereItIsSafe) {
+  LayerSpec spec{.parts = {flat(16, 1), flat(16, 1)}};
+  // With the scale 0.375, x = 1 is rounded to 2.75 x 0.375. A scale of its own keeps it exact.
+  constexpr double kStatic = 16 * 1.03125;
+  for (const auto& [first, second, x, y] : {std::tuple{0.375F, 0.375F, 1.0F, kStatic},
+                                            {0.0F, 0.375F, 1.0F, kStatic},
+                                            {0.375F, 0.01F, 1.0F, kStatic},
+                                            {0.375F, 0.375F, 256.0F, 4096.0},
+                                            {0.375F, 0.375F, 0x1p-12F, 0x1p-8},
+                                            {0.0F, 1e-40F, 1.0F, 16.0}}) {
+    spec.parts[0].experts[0].input_scale_fp8 = first;
+    spec.parts[1].experts[0].input_scale_fp8 = second;
+    const Inputs inputs = repeat(spec, {.x = {x}}, 3, Dtype::kBf16);
+    EXPECT_EQ(Reference(spec, inputs).at(Precision::kA8).value, std::vector(3 * 32, y));
+    expect_reference(spec, inputs);
+  }
+}
+
+TEST_P(DeviceTest, EveryCodeTimesEveryScaleThatFp8Holds) {
+  for (const WeightShape& format : kFormats) {
+    // Each row's last block has its largest scale, and the others lie up to 2^11 below it.
+    const bool nvfp4 = format.format == Format::kNvfp4;
+    const int64_t last = 416 / format.block - 1;
+    const LayerSpec spec{
+        .parts = {made_of(
+            sized(format, 126, 416), [](int64_t row, int64_t k) { return (row + 3 * k) % 16; },
+            [&](int64_t row, int64_t block) {
+              if (!nvfp4) return 70 + row - (last - block) % 12;
+              return std::max<int64_t>(row + 1 - (last - block) * 11 % 89, row < 72 ? 1 : 8);
+            })}};
+    EXPECT_EQ(Layer(spec, backend()).problem(1, 1, Dtype::kBf16).scale_span, 11);
+    Inputs inputs{.tokens = 416, .x = std::vector<float>(size_t{416} * 416)};
+    for (int i = 0; i < 416; ++i) inputs.x[size_t{417} * i] = 1;
+    Reference reference(spec, inputs);
+    if (!nvfp4) {
+      EXPECT_EQ(reference.at(Precision::kA8).value, reference.at(Precision::kA16).value);
+    }
+    expect_reference(spec, inputs);
+  }
+}
+
+// Weights of -2 to 2 and x of -1 to 1, whose sums stay under 2^13. All precisions then agree to the
+// last bit, and one wrong product shows.
+TEST_P(DeviceTest, ExactlySummableLayers) {
+  std::mt19937 engine(3);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  const auto integers = [&](const WeightShape& shape, int64_t experts) {
+    const int one = shape.format == Format::kNvfp4 ? 0x38 : 127;
+    const int twice = shape.format == Format::kNvfp4 ? 0x40 : 128;
+    Weight weight{.shape = shape};
+    while (std::ssize(weight.experts) < experts) {
+      weight.experts.push_back(made_of(
+                                   shape, [&](auto...) { return static_cast<int>(engine() & 10); },
+                                   [&](auto...) { return engine() % 2 == 0 ? one : twice; })
+                                   .experts[0]);
+    }
+    return weight;
+  };
+  for (const WeightShape& format : kFormats) {
+    const LayerSpec linear{.parts = {integers(sized(format, 200, 4096 + format.block), 1)}};
+    // With these constants the activation is clamp(up) x min(gate, 2), or 0 for a negative gate.
+    LayerSpec moe{
+        .parts = {integers(sized(format, 288, 1056), 3), integers(sized(format, 288, 1056), 3)},
+        .down = integers(sized(format, 1056, 288), 3),
+        .moe = {.activation = Activation::of(ActivationKind::kSwigluClamped)}};
+    moe.moe.activation.alpha = 1000;
+    moe.moe.activation.limit = 2;
+    for (const LayerSpec& spec : {linear, moe}) {
+      Inputs inputs = random_inputs(random(), spec, 150, 2, Dtype::kFp16);
+      for (float& x : inputs.x) x = static_cast<float>(engine() % 3) - 1;
+      std::fill(inputs.weights.begin(), inputs.weights.end(), 1);
+      const std::vector<double> exact = Reference(spec, inputs).at(Precision::kA16).value;
+      for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+        EXPECT_TRUE(run(layer, trial) == std::vector<float>(exact.begin(), exact.end()));
+      });
+    }
+  }
+}
+
+TEST_P(DeviceTest, AnInputThatIsNotFiniteIsNotHidden) {
+  const LayerSpec spec{.parts = {flat(32, 1)}};
+  for (const float bad : {INFINITY, NAN}) {
+    for_each_kernel(spec, repeat(spec, {.x = {bad, 1}}, 2, Dtype::kBf16),
+                    [](const Layer& layer, const Trial& trial) {
+                      backend().fill(trial.call().out, 0, size_t{2} * 16 * 2);
+                      for (const float y : run(layer, trial)) ASSERT_FALSE(std::isfinite(y));
+                    });
+  }
+}
+
+}  // namespace
+}  // namespace anyfp4::core

@@ -1,0 +1,77 @@
+// Every way in which a wgmma kernel can share out a layer, whether or not the planner picks it.
+
+#include "device_test.h"
+
+namespace anyfp4::core {
+namespace {
+
+class HopperTest : public DeviceTest {
+ protected:
+  void SetUp() override {
+    DeviceTest::SetUp();
+    if (!IsSkipped() && kernels(Layout::kTiled, Precision::kA8).empty()) {
+      GTEST_SKIP() << "needs an sm_90 GPU";
+    }
+  }
+
+  // `arrange` lists the launches to try, given the plain one.
+  static void expect_launches(const LayerSpec& spec, const Inputs& inputs, int64_t most_tokens,
+                              const std::function<std::vector<Launch>(Launch)>& arrange) {
+    Reference reference(spec, inputs, most_tokens);
+    for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+      Plan plan = layer.plan(trial.call());
+      const Kernel& kernel = *plan.first.kernel;
+      if (kernel.family != Family::kWgmma) return;
+      for (const Launch& launch : arrange({&kernel, kernel.row_warps, kernel.k_warps})) {
+        SCOPED_TRACE(
+            fmt::format("{} parts of K, {} narrow", launch.k_blocks, launch.narrow_blocks));
+        plan.first = launch;
+        trial.poison();
+        layer.run(trial.call(), plan);
+        expect_match(reference, layer, trial);
+      }
+    });
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(On, HopperTest, testing::Values("cuda"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(HopperTest, SmallLayersSplitAlongK) {
+  // The first comes and goes through the copy engine. The second is too ragged for either.
+  for (const auto& [shape, tokens] :
+       {std::pair{sized(kFormats[0], 72, 1472), 267}, {sized(kFormats[2], 67, 1056), 27}}) {
+    const LayerSpec spec = random().linear(shape, true);
+    expect_launches(spec, random_inputs(random(), spec, tokens, 1, Dtype::kBf16), tokens,
+                    [&](Launch launch) {
+                      std::vector<Launch> launches;
+                      for (; launch.k_blocks <= most_k_blocks(*launch.kernel, spec.inputs());
+                           launch.k_blocks *= 2) {
+                        launches.push_back(launch);
+                      }
+                      return launches;
+                    });
+  }
+}
+
+TEST_P(HopperTest, NarrowBlocksAfterWideOnes) {
+  const LayerSpec spec = random().linear(sized(kFormats[0], 40008, 1088), true);
+  expect_launches(spec, random_inputs(random(), spec, 70, 1, Dtype::kFp16), 4, [](Launch launch) {
+    std::vector<Launch> launches;
+    if (launch.rows() == kWarpgroupRows) return launches;
+    for (const int narrow : {1, 100, 200}) {
+      launch.narrow_blocks = narrow;
+      launches.push_back(launch);
+    }
+    return launches;
+  });
+}
+
+TEST_P(HopperTest, AShortLastGroupOfTiles) {
+  // 9 tiles of 256 tokens up to 65 of 32, in groups of at most 8, and more than one to a block.
+  const LayerSpec spec = random().linear(sized(kFormats[2], 2056, 64));
+  expect_reference(spec, random_inputs(random(), spec, 2051, 1, Dtype::kBf16));
+}
+
+}  // namespace
+}  // namespace anyfp4::core
