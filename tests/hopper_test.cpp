@@ -68,7 +68,8 @@ TEST_P(HopperTest, NarrowBlocksAfterWideOnes) {
 }
 
 TEST_P(HopperTest, AShortLastGroupOfTiles) {
-  // 9 tiles of 256 tokens up to 65 of 32, in groups of at most 8, and more than one to a block.
+  // 9 tiles of 256 tokens up to 65 of 32, in groups of at most 4 to 8, and more than one to a
+  // block.
   const LayerSpec spec = random().linear(sized(kFormats[2], 2056, 64));
   expect_reference(spec, random_inputs(random(), spec, 2051, 1, Dtype::kBf16));
 }

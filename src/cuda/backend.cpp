@@ -9,6 +9,7 @@
 #include "cuda/images.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/launch.h"
+#include "plan/cost.h"
 #include "plan/planner.h"
 
 namespace anyfp4::core {
@@ -134,15 +135,12 @@ class GpuBackend final : public Backend {
     const DeviceScope scope(index_);
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
       load(input_entry(dtype));
-      load(quantize_entry(dtype, weights.geometry.block));
       load(sum_entry(dtype));
       for (const Kernel& kernel : kKernels) {
         if (device_refusal(kernel, weights.layout, device_) != nullptr) continue;
-        const void* entry = entry_for(kernel, weights, dtype);
-        if (load(entry).maxDynamicSharedSizeBytes == shared_limit(kernel)) continue;
-        check_cuda(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                        shared_limit(kernel)),
-                   "reserving shared memory");
+        load(entry_for(kernel, weights, dtype), shared_limit(kernel));
+        if (kernel.is_fp8())
+          load(quantize_entry(dtype, weights.geometry.block), spare_to_quantize(1));
       }
     }
   }
@@ -155,8 +153,9 @@ class GpuBackend final : public Backend {
     const int to_a_row =
         std::min(round_up(ceil_div(step.columns, kChunkColumns), 32), kQuantizeThreads);
     const int rows = to_a_row == 32 ? 4 : 1;
-    launch(quantize_entry(step.dtype, step.block), step, ceil_div(step.rows, rows),
-           dim3(to_a_row, rows), 0, queue);
+    const int blocks = ceil_div(step.rows, rows);
+    launch(quantize_entry(step.dtype, step.block), step, blocks, dim3(to_a_row, rows),
+           spare_to_quantize(blocks), queue);
   }
 
   void run(const SortStep& step, const Queue& queue) const override {
@@ -168,7 +167,8 @@ class GpuBackend final : public Backend {
     // Where each expert has about one tile, its tiles share nothing with their neighbours.
     const int tiles = step.schedule.tile_count;
     const int sharing = step.stage == Stage::kLinear ? tiles : tiles / step.routing.experts;
-    const int group = ceil_div(tiles, ceil_div(tiles, std::clamp(sharing, 1, kMostTilesInGroup)));
+    const int group = ceil_div(
+        tiles, ceil_div(tiles, std::clamp(sharing, 1, most_tiles_in_group(*shape.kernel))));
     const int64_t row_blocks = shape.row_blocks(step.rows());
     const void* entry = entry_for(*shape.kernel, step.weights, step.dtype);
     const int shared = shared_bytes(shape, step.schedule.tile_tokens) + shape.spare_shared_bytes;
@@ -196,6 +196,21 @@ class GpuBackend final : public Backend {
     cudaFuncAttributes attributes{};
     check_cuda(cudaFuncGetAttributes(&attributes, entry), "loading a kernel");
     return attributes;
+  }
+
+  static void load(const void* entry, int shared_bytes) {
+    if (load(entry).maxDynamicSharedSizeBytes == shared_bytes) return;
+    check_cuda(
+        cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "reserving shared memory");
+  }
+
+  // With dependent launch, the blocks would crowd onto the few SMs that the GEMM before them left
+  // idle, which costs 1 us. Asking for shared memory that they don't need holds each SM to its
+  // share.
+  int spare_to_quantize(int blocks) const {
+    const int share = ceil_div(blocks, device_.sm_count);
+    return std::max(shared_bytes_to_admit(share, device_) - kQuantizeSharedBytes, 0);
   }
 
   static void start_copy(void* to, const void* from, size_t bytes) {

@@ -41,6 +41,7 @@ const void* input_entry(Dtype dtype);
 
 // Takes a QuantizeStep. Blocks are (threads to a row, rows), at most kQuantizeThreads.
 constexpr int kQuantizeThreads = 512;
+constexpr int kQuantizeSharedBytes = kQuantizeThreads / 4 * (kFp8GroupColumns + 16) + 64;
 const void* quantize_entry(Dtype dtype, int block);
 
 // Takes a SortStep. One block of whole warps, up to kSortThreads.

@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(kQuantizeThreads)
     quantize(const __grid_constant__ QuantizeStep step) {
   // The reordering goes through here. Padding puts a warp's eight groups in different banks.
   __shared__ __align__(16) uint8_t groups[kQuantizeThreads / 4][kFp8GroupColumns + 16];
+  static_assert(sizeof(groups) <= kQuantizeSharedBytes);
   ptx::follow_previous_kernel();
   const int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
   if (row >= step.rows) return;

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(128 * kWarpgroups) multiply(float* memory) {
 
   uint32_t a[4];
   for (int i = 0; i < 4; ++i) a[i] = operand(4 * threadIdx.x + i);
-  const uint64_t b = ptx::describe_operand(ptx::shared_address(x));
+  const uint32_t b = ptx::operand_address(ptx::shared_address(x));
   float sums[kTokens / 8][4] = {};
   ptx::pin(a);
   ptx::pin(sums);

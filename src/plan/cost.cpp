@@ -8,7 +8,7 @@ namespace {
 
 // Fitted to an H100's times for every portable kernel, on 12 linear and 5 MoE layers at 1 to 8192
 // tokens. The cycles are those of one of an SM's four schedulers.
-constexpr double kLaunchUs = 1.06;
+constexpr double kLaunchUs = 1.3;
 constexpr double kCyclesPerUs = 1750;
 constexpr double kDecodeCycles = 104;   // to fetch and decode 16 x 64 weights
 constexpr double kWarpCycles = 120;     // to start and end a warp
@@ -94,7 +94,12 @@ int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Loa
                 65536 / (launch.kernel->registers * launch.threads())});
   const double share = std::ceil(blocks_of(launch, shape, load) / device.sm_count);
   if (device.capability < 90 || capacity <= share || capacity >= 2 * share) return 0;
-  return device.shared_bytes_per_sm / static_cast<int>(share + 1) + 128 - needed;
+  return shared_bytes_to_admit(static_cast<int>(share), device) -
+         shared_bytes(launch, load.tile_tokens);
+}
+
+int shared_bytes_to_admit(int blocks, const Device& device) {
+  return device.shared_bytes_per_sm / (blocks + 1) + 128 - kReservedSharedBytes;
 }
 
 }  // namespace anyfp4::core

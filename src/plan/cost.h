@@ -37,4 +37,7 @@ double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const L
 int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,
                        const Device& device);
 
+// The least shared memory for a block with which an SM takes no more than `blocks` of them.
+int shared_bytes_to_admit(int blocks, const Device& device);
+
 }  // namespace anyfp4::core

@@ -5,34 +5,34 @@
 namespace anyfp4::core {
 namespace {
 
-// All constants are fitted to an H100's times for every kernel and split, on 9 linear and 3 MoE
-// layers at 12 to 4096 tokens.
+// All constants are fitted to an H100's times for every kernel and split, on 11 linear and 3 MoE
+// layers at 3 to 8192 tokens.
 
 // One warpgroup's step, in ns.
 struct StepCosts {
   double mma;     // for each token
   double decode;  // with the instructions around it
   double alone;   // with no other warpgroup to fill its waits
-  // The clock falls from 1.98 to 1.67 GHz within microseconds as the tensor cores get busy. This is
-  // what that adds, as a share of the MMAs' time spread over all SMs.
-  double throttling;
+  // The clock falls as the GPU draws more power, so all SMs' work adds to the busiest one's time.
+  // That is why long runs favour large tiles, which decode less, even if they fill the GPU worse.
+  double mma_power;  // for each token
+  double decode_power;
 };
-constexpr StepCosts k16BitCosts{0.952, 60.7, 141, 0.395};
-constexpr StepCosts kFp8Costs{1.065, 96.4, 232, 0.503};
-constexpr double kDecodeNsPerToken = 0.40;  // MMAs hold up the other instructions
-constexpr double kAloneNsPerToken = 0.66;
-constexpr double kSmBytesPerNs = 116;
+constexpr StepCosts k16BitCosts{1.06, 61.7, 135, 0.22, 9.2};
+constexpr StepCosts kFp8Costs{1.05, 104.7, 220, 0.44, 7.5};
+constexpr double kDecodeNsPerToken = 0.434;  // MMAs hold up the other instructions
+constexpr double kSmBytesPerNs = 111;
 
-constexpr double kLaunchUs = 1.6;
-constexpr double kWarpgroupUs = 0.37;
-constexpr double kLaterBlockUs = 2.5;  // to follow another on an SM, where blocks have one tile
-constexpr double kClusterBlockUs = 0.16;
-constexpr double kClusterBytesPerUs = 24e3;
-constexpr double kExpertTileUs = 0.65;
-constexpr double kExpertTokenUs = 0.0165;  // in a warpgroup's epilogue
-constexpr double kQuantizeUs = 1.9;
-constexpr double kQuantizeValuesPerUs = 2.7e6;
-constexpr double kShareOfMemoryRate = 0.88;
+constexpr double kLaunchUs = 2.2;
+constexpr double kWarpgroupUs = 0.18;
+constexpr double kLaterBlockUs = 3.1;  // to follow another on an SM, where blocks have one tile
+constexpr double kClusterBlockUs = 0.11;
+constexpr double kClusterBytesPerUs = 26.6e3;
+constexpr double kExpertTileUs = 0.55;
+constexpr double kExpertTokenUs = 0.0154;  // in a warpgroup's epilogue
+constexpr double kQuantizeUs = 1.3;
+constexpr double kQuantizeValuesPerUs = 1.29e6;
+constexpr double kShareOfMemoryRate = 0.874;
 
 // A cluster lies within one group of 16 or 18 SMs, so those of 4 or 8 reach 120 of an H100's 132.
 int usable_sms(const Launch& launch, const Device& device) {
@@ -51,11 +51,9 @@ double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const L
   const double shared_ns = std::max(mma_ns, costs.decode + kDecodeNsPerToken * kernel.tokens);
   const int step_bytes = kernel.tokens * kInputRowBytes +
                          kernel.row_warps * step_columns(kernel) / 64 * kWeightTileBytes;
-  const double least_ns =
-      std::max((costs.alone + kAloneNsPerToken * kernel.tokens) / kernel.k_warps,
-               step_bytes / kSmBytesPerNs);
   const auto tile_us = [&](int busy) {
-    return std::ceil(steps / launch.k_blocks) * std::max(busy * shared_ns, least_ns) / 1e3 +
+    const double own_ns = busy * kernel.k_warps == 1 ? costs.alone + mma_ns : busy * shared_ns;
+    return std::ceil(steps / launch.k_blocks) * std::max(own_ns, step_bytes / kSmBytesPerNs) / 1e3 +
            (load.gathered ? kExpertTileUs + busy * kExpertTokenUs * load.slots / load.tiles : 0);
   };
   const auto waves_of = [&](int64_t row_blocks) {
@@ -72,8 +70,10 @@ double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const L
     busiest_us += waves * (kClusterBlockUs * launch.k_blocks + sent_bytes / kClusterBytesPerUs);
   }
   if (launch.k_blocks * launch.k_warps > 1) busiest_us += (waves - 1) * kLaterBlockUs;
-  busiest_us += costs.throttling * static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) *
-                load.tiles * steps * mma_ns / 1e3 / device.sm_count;
+  const double all_steps =
+      static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) * load.tiles * steps;
+  busiest_us +=
+      all_steps * (costs.mma_power * kernel.tokens + costs.decode_power) / 1e3 / device.sm_count;
 
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);

@@ -27,7 +27,8 @@ const char* why_16_bits(const Problem& problem, const Device& device, bool force
   for (const Kernel& kernel : kKernels) {
     if (!kernel.is_fp8() || device_refusal(kernel, problem.layout, device) != nullptr) continue;
     if (const char* reason = refusal(kernel, problem, device)) return reason;
-    return forced ? "that kernel was asked for" : "that is estimated to be faster at this size";
+    return forced ? "that kernel was asked for"
+                  : "that is estimated to be faster, or nearly as fast, at this size";
   }
   return "there is no kernel with fewer for this device";
 }

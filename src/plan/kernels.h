@@ -81,8 +81,11 @@ struct Launch {
   constexpr int threads() const { return (row_warps * k_warps + (has_producers() ? 4 : 0)) * 32; }
 };
 
-// Blocks that run together share this many tiles of tokens, and their weights, in L2.
-constexpr int kMostTilesInGroup = 8;
+// Blocks that run together share this many tiles of tokens, and their weights, in L2. More than
+// 1024 tokens of a wide layer don't stay there.
+constexpr int most_tiles_in_group(const Kernel& kernel) {
+  return std::min(8, 1024 / kernel.tokens);
+}
 
 // What SM86, SM89, SM120 and SM121 give a block.
 constexpr int kPortableSharedBytes = 99 * 1024;

@@ -17,6 +17,9 @@ constexpr int kWidestBf16Span = 64;
 // Up to here MXFP4 weights are normal FP8 numbers, and NVFP4's lose at most one more bit.
 constexpr int kWidestFp8Span = 11;
 
+// FP8 costs accuracy, so it must win by more than the estimates' own error.
+constexpr double kFp8Handicap = 1.06;
+
 Launch smallest_launch(const Kernel& kernel) {
   if (kernel.family == Family::kDecode) return {&kernel, 4, 1};
   return {&kernel, kernel.row_warps, kernel.k_warps};
@@ -54,7 +57,7 @@ int narrow_blocks(const Launch& launch, const WeightShape& shape, const Load& lo
                   const Device& device) {
   const auto tiles = static_cast<int64_t>(load.tiles);
   const int64_t waves = ceil_div(launch.row_blocks(shape.rows) * tiles, device.sm_count);
-  if (launch.k_warps > 1 || tiles > kMostTilesInGroup) return 0;
+  if (launch.k_warps > 1 || tiles > most_tiles_in_group(*launch.kernel)) return 0;
   const int warpgroups = launch.rows() / kWarpgroupRows;
   const int64_t needed = ceil_div(shape.rows, kWarpgroupRows);
   const int64_t blocks = std::min(waves * device.sm_count / tiles, needed / (warpgroups - 1));
@@ -172,6 +175,7 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
       load.input_rows = load.slots;
       plan.down = arrange(kernel, problem.down, load, device, plan.estimated_us);
     }
+    if (kernel.is_fp8()) plan.estimated_us *= kFp8Handicap;
   }
   return plan;
 }

@@ -101,3 +101,16 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
     if gpu_name == 90:
         hopper = len(re.findall(r"Function \w*4sm90", usage))
         assert hopper == 4 * sum(name.startswith("sm90") for name in names)
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [*sorted(FIXTURES.glob("*w4a8*")), FIXTURES / "qwen3moe-modelopt-nvfp4"],
+    ids=lambda path: path.name,
+)
+def test_check_passes_on_fp8_tensor_cores(folder, gpu):
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+    report = cli_json("check", folder, "--kernel", "sm90_fp8_128x64")
+    assert report["passed"]
+    assert {run["precision"] for layer in report["layers"] for run in layer["runs"]} == {"a8"}

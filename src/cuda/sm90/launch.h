@@ -13,7 +13,7 @@ struct WgmmaParams {
   CUtensorMap weights;  // [experts x strips][a strip's bytes]; a box is a stage
   // Unless x is gathered: [steps][tokens][128 bytes], and a box is a stage, swizzled. The second is
   // for a tile that isn't full, since a row of zeros takes several times as long as a real one.
-  CUtensorMap x[2];
+  std::array<CUtensorMap, 2> x;
   CUtensorMap out;  // a box is a warpgroup's rows for `stored_tokens` tokens, swizzled
   GemmStep gemm;
   uint32_t group;  // of tiles

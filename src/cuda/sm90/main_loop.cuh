@@ -27,7 +27,8 @@ class MainLoop {
         ring_(shared + kLayout.barriers, first_stage),
         inputs_(ptx::operand_address(shared + kLayout.inputs)) {}
 
-  // Adds `steps` steps, at least one, from the ring's next stage on.
+  // Adds `steps` steps, at least one, from the ring's next stage on. Each warp releases a stage
+  // `arrivals` times.
   __device__ __forceinline__ void multiply(int steps, int tokens, int arrivals, Sums& sums) {
     second_step_ = step_bytes(tokens) / 16;
     arrivals_ = arrivals;
