@@ -24,10 +24,13 @@ using Address = uintptr_t;
 // These mirror the named tuples of _arguments.py.
 using WeightFields = std::tuple<std::string, int64_t, int64_t, int64_t, int32_t, bool, Address,
                                 Address, Address, Address, Address, Address, Address>;
-using OptionFields = std::tuple<Text, Text, Text>;
+using OptionFields = std::tuple<Text, Text, Text, size_t>;
 using MoeFields = std::tuple<std::string, float, float, float, float, float, bool>;
 using RowFields = std::tuple<Address, int64_t>;
 using RoutingFields = std::tuple<int64_t, Address, int32_t, Address, int32_t, Address, int64_t>;
+using RouteFields =
+    std::tuple<std::string, int64_t, int32_t, int32_t, Address, int64_t, int32_t, std::string, bool,
+               float, Address, Address, Address, int32_t, int32_t, Address, Address, Address>;
 
 const char* c_text(const Text& text) { return text ? text->c_str() : nullptr; }
 
@@ -58,11 +61,12 @@ Weight to_weight(const WeightFields& fields) {
 }
 
 LayerOptions to_options(const OptionFields& fields) {
-  const auto& [device, precision, layout] = fields;
+  const auto& [device, precision, layout, workspace_limit] = fields;
   LayerOptions options;
   options.device = c_text(device);
   options.precision = c_text(precision);
   options.layout = c_text(layout);
+  options.workspace_limit = workspace_limit;
   return options;
 }
 
@@ -109,6 +113,32 @@ void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFiel
   call.stream = at(stream);
   call.kernel = c_text(kernel);
   layer.run(call);
+}
+
+void route_logits(const RouteFields& fields) {
+  const auto& [device, tokens, experts, top_k, logits, stride, dtype, scoring, normalize, scale,
+               logit_bias, correction_bias, expert_scale, groups, top_groups, ids, weights,
+               stream] = fields;
+  RouteCall call;
+  call.device = device.c_str();
+  call.tokens = tokens;
+  call.experts = experts;
+  call.top_k = top_k;
+  call.logits = at(logits);
+  call.logits_stride = stride;
+  call.logits_dtype = dtype;
+  call.scoring = scoring.c_str();
+  call.no_normalize = normalize ? 0 : 1;
+  call.scale = scale;
+  call.logit_bias = at<float>(logit_bias);
+  call.correction_bias = at<float>(correction_bias);
+  call.expert_scale = at<float>(expert_scale);
+  call.groups = groups;
+  call.top_groups = top_groups;
+  call.expert_ids = at<int32_t>(ids);
+  call.expert_weights = at<float>(weights);
+  call.stream = at(stream);
+  route(call);
 }
 
 std::string plan_layer(const Layer& layer, int64_t tokens, int64_t top_k, int32_t dtype,
@@ -181,6 +211,7 @@ void bind(nb::module_& module) {
 
   module.def("linear", make_linear, unlocked);
   module.def("moe", make_moe, unlocked);
+  module.def("route", route_logits, unlocked);
   module.def("plan_model", plan_folder, unlocked);
   module.def(
       "open_checkpoint", [](const std::filesystem::path& folder) { return Checkpoint(folder); },

@@ -17,6 +17,7 @@ add_library(anyfp4_core STATIC
   layer/backend.cpp
   layer/layer.cpp
   layer/projection.cpp
+  layer/router.cpp
   layer/workspace.cpp
   plan/cost.cpp
   plan/cost_wgmma.cpp
@@ -61,7 +62,8 @@ if(NOT ANYFP4_WITH_CUDA)
 endif()
 
 target_sources(anyfp4_core PRIVATE
-  cuda/backend.cpp cuda/pack.cu cuda/quantize.cu cuda/rows.cu cuda/sm90/launch.cpp cuda/sort.cu)
+  cuda/backend.cpp cuda/pack.cu cuda/quantize.cu cuda/route.cu cuda/rows.cu
+  cuda/sm90/launch.cpp cuda/sort.cu)
 set_source_files_properties(cuda/backend.cpp harness/timing.cpp PROPERTIES
   COMPILE_DEFINITIONS ANYFP4_WITH_SM90=${ANYFP4_WITH_SM90})
 target_link_libraries(anyfp4_core PUBLIC CUDA::cudart_static)

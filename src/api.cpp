@@ -146,6 +146,7 @@ void create(LayerSpec spec, const anyfp4_layer_options* pointer, const Checkpoin
   const anyfp4_layer_options options = read_struct(pointer, "anyfp4_layer_options");
   spec.precision =
       parse_optional<Precision>("precision", options.precision).value_or(spec.precision);
+  spec.workspace_limit = options.workspace_limit;
   const auto layout = parse_optional<Layout>("layout", options.layout);
   const Backend& backend = find_backend(text_or_empty(options.device));
   *layer = new anyfp4_layer{source != nullptr ? source->load(spec, backend, layout)
@@ -245,10 +246,40 @@ anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyfp4_call* ca
   return guarded([&] {
     const Layer& own = non_null(layer, "layer")->layer;
     const Call given = to_call(call);
-    Report report = explain(own.problem(given.tokens, given.routing.top_k, given.dtype),
-                            own.backend().device(), given.kernel);
+    const Problem piece = own.piece(given);
+    Report report = explain(piece, own.backend().device(), given.kernel);
+    if (piece.tokens < given.tokens) {
+      report["tokens"] = given.tokens;
+      report["notes"].push_back(
+          fmt::format("runs in pieces of {} token(s), to keep to workspace_limit", piece.tokens));
+    }
     report["workspace_bytes"] = own.workspace_bytes(given.tokens, given.routing.top_k);
     return_json(report, json);
+  });
+}
+
+anyfp4_status anyfp4_route(const anyfp4_route_call* call) {
+  return guarded([&] {
+    const anyfp4_route_call given = read_struct(non_null(call, "call"), "anyfp4_route_call");
+    const int groups = given.groups != 0 ? given.groups : 1;
+    route({.logits = given.logits,
+           .stride = given.logits_stride,
+           .dtype = to_dtype(given.logits_dtype),
+           .tokens = given.tokens,
+           .experts = given.experts,
+           .top_k = given.top_k,
+           .scoring = parse_optional<Scoring>("scoring", given.scoring).value_or(Scoring::kSoftmax),
+           .normalize = given.no_normalize == 0,
+           .scale = given.scale != 0 ? given.scale : 1,
+           .logit_bias = given.logit_bias,
+           .correction_bias = given.correction_bias,
+           .expert_scale = given.expert_scale,
+           .groups = groups,
+           .top_groups = given.top_groups != 0 ? given.top_groups : groups,
+           .ids = given.expert_ids,
+           .weights = given.expert_weights},
+          find_backend(text_or_empty(given.device)),
+          {given.stream, given.no_dependent_launch == 0});
   });
 }
 

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <cmath>
 
 #include "anyfp4/anyfp4.hpp"
 
@@ -81,6 +82,29 @@ TEST_F(ApiTest, RunsAndDescribesAnMoeLayer) {
   EXPECT_EQ(layer.info().experts, 1);
   EXPECT_STREQ(layer.info().device, "cpu");
   EXPECT_THAT(layer.plan(call), HasSubstr(R"("kernel":"cpu_simd")"));
+}
+
+TEST_F(ApiTest, RoutesWithTheDefaults) {
+  const std::array<float, 4> logits = {0, std::log(3.0F), -1, 0};
+  std::array<int32_t, 2> ids{};
+  std::array<float, 2> weights{};
+  RouteCall call;
+  call.device = "cpu";
+  call.tokens = 1;
+  call.experts = 4;
+  call.top_k = 2;
+  call.logits = logits.data();
+  call.logits_dtype = ANYFP4_FP32;
+  call.expert_ids = ids.data();
+  call.expert_weights = weights.data();
+  route(call);
+  EXPECT_THAT(ids, testing::ElementsAre(1, 0));
+  EXPECT_THAT(weights, testing::ElementsAre(testing::FloatEq(0.75), testing::FloatEq(0.25)));
+
+  call.expert_weights = reinterpret_cast<float*>(ids.data());
+  expect_refusal([&] { route(call); }, "must not overlap");
+  call.logits = nullptr;
+  expect_refusal([&] { route(call); }, "logits must not be null");
 }
 
 TEST_F(ApiTest, StructsMayBeOlderOrNewerThanTheLibrary) {

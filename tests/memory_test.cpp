@@ -79,6 +79,25 @@ TEST_P(DeviceTest, I3WorkspaceGrowsWithSlotsAndNotWithExperts) {
   }
 }
 
+TEST_P(DeviceTest, I3ALongBatchRunsInPiecesUnderTheLimit) {
+  LayerSpec moe = random().moe(sized(kFormats[0], 48, 64), 5, ActivationKind::kSwiglu);
+  LayerSpec linear = random().linear(sized(kFormats[2], 40, 128));
+  linear.parts[0].experts[0].pre_quant_scale = random().gaussian(linear.inputs());
+  // Pieces of 101, 101 and 99 tokens, and of 2, 2 and 1.
+  for (const auto& [tokens, room] : {std::pair{301, 120}, {5, 2}}) {
+    for (LayerSpec spec : {moe, linear}) {
+      spec.precision = Precision::kA8;
+      spec.workspace_limit = Layer(spec, backend()).workspace_bytes(room, 3);
+      Inputs inputs = random_inputs(random(), spec, tokens, 3, Dtype::kBf16);
+      inputs.ids_dtype = Dtype::kInt64;
+      const Layer layer(spec, backend());
+      EXPECT_EQ(layer.workspace_bytes(tokens, 3), spec.workspace_limit);
+      EXPECT_EQ(layer.piece(Trial(layer, inputs).call()).tokens, ceil_div(tokens, 3));
+      expect_reference(spec, inputs);
+    }
+  }
+}
+
 TEST_P(DeviceTest, I3LayersShareOneWorkspace) {
   std::vector<Layer> layers;
   while (layers.size() < 48) layers.emplace_back(tagged(4, std::ssize(layers)), backend());

@@ -1,9 +1,35 @@
 // Whatever routing arrays hold, memory stays safe and each valid slot counts exactly once.
 
 #include "device_test.h"
+#include "harness/timing.h"
 
 namespace anyfp4::core {
 namespace {
+
+// The Python tests compare each router with a reference. This one is for the sanitizers.
+TEST_P(DeviceTest, SmallLayersRouteFromLogits) {
+  // More experts and groups than the kernel keeps, with the best last.
+  constexpr int kExperts = 1200;
+  constexpr int kTokens = 5;
+  std::vector<float> logits(size_t{kTokens} * kExperts);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = static_cast<float>(i % kExperts) / 256;
+  const Memory memory = upload(backend(), logits, Dtype::kFp32);
+  std::array<std::array<int32_t, 3>, kTokens> ids{};
+  const Memory ids_memory = backend().allocate(sizeof(ids));
+  const Memory weights = backend().allocate(sizeof(ids));
+  route({.logits = memory.get(),
+         .tokens = kTokens,
+         .experts = kExperts,
+         .top_k = 3,
+         .groups = 150,
+         .top_groups = 2,
+         .ids = reinterpret_cast<int32_t*>(ids_memory.get()),
+         .weights = reinterpret_cast<float*>(weights.get())},
+        backend(), {});
+  synchronize(backend());
+  backend().copy(ids.data(), ids_memory.get(), sizeof(ids));
+  for (const auto& row : ids) EXPECT_EQ(row, (std::array{1199, 1198, 1197}));
+}
 
 TEST_P(DeviceTest, D1EmptySlots) {
   const LayerSpec spec = tagged(4);

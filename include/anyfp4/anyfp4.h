@@ -70,9 +70,10 @@ typedef struct anyfp4_weight {
 
 typedef struct anyfp4_layer_options {
   size_t size;
-  const char* device;    /* "cpu", "cuda" or "cuda:N"; NULL: the current GPU, or else the CPU */
-  const char* precision; /* "a16", "a8" or "a4"; NULL: what the checkpoint declares, or "a16" */
-  const char* layout;    /* forces a packed layout, for tests; NULL: the device's own */
+  const char* device;     /* "cpu", "cuda" or "cuda:N"; NULL: the current GPU, or else the CPU */
+  const char* precision;  /* "a16", "a8" or "a4"; NULL: what the checkpoint declares, or "a16" */
+  const char* layout;     /* forces a packed layout, for tests; NULL: the device's own */
+  size_t workspace_limit; /* in bytes: a call that would need more runs in pieces. 0: no limit */
 } anyfp4_layer_options;
 
 typedef struct anyfp4_moe_options {
@@ -156,6 +157,40 @@ ANYFP4_API anyfp4_status anyfp4_layer_run(const anyfp4_layer* layer, const anyfp
  * `top_k`, `dtype` and `kernel`. */
 ANYFP4_API anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyfp4_call* call,
                                            const char** json);
+
+/* ---- Routing ---- */
+
+/* An expert's score is a function of z = logit + logit_bias. The top_k experts with the largest
+ * score + correction_bias are chosen, best first; the lower id wins a tie, and NaNs come last.
+ * A weight is score / (the sum of the chosen scores) x scale x expert_scale.
+ * Every array is on `device`, and the outputs must not overlap each other or any input. */
+typedef struct anyfp4_route_call {
+  size_t size;
+  const char* device;  /* as for a layer */
+  const char* scoring; /* "softmax" (the default), "sigmoid" or "sqrt_softplus" */
+  int64_t tokens;
+  int32_t experts;
+  int32_t top_k;
+  const void* logits;    /* [tokens, experts] */
+  int64_t logits_stride; /* elements from one row to the next; 0 means contiguous */
+  int32_t logits_dtype;  /* BF16, FP16 or FP32 */
+  int32_t no_normalize;  /* nonzero: weights are not divided by the sum */
+  /* Experts lie in equal groups, and only the top_groups whose two best add up to most are chosen
+   * from. 0 means one group, and all groups. */
+  int32_t groups;
+  int32_t top_groups;
+  float scale;                  /* 0 means 1 */
+  int32_t no_dependent_launch;  /* nonzero turns programmatic dependent launch off */
+  const float* logit_bias;      /* [experts] or NULL */
+  const float* correction_bias; /* likewise */
+  const float* expert_scale;    /* likewise */
+  int32_t* expert_ids;          /* [tokens, top_k] */
+  float* expert_weights;        /* [tokens, top_k] */
+  void* stream;                 /* a cudaStream_t; unused on the CPU */
+} anyfp4_route_call;
+
+/* Allocates nothing. On a GPU it enqueues one kernel, so it can be captured in a graph. */
+ANYFP4_API anyfp4_status anyfp4_route(const anyfp4_route_call* call);
 
 /* ---- Checkpoints ---- */
 

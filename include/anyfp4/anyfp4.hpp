@@ -31,15 +31,19 @@ using MoeOptions = Sized<anyfp4_moe_options>;
 using PlanOptions = Sized<anyfp4_plan_options>;
 using LayerInfo = Sized<anyfp4_layer_info>;
 using Call = Sized<anyfp4_call>;
+using RouteCall = Sized<anyfp4_route_call>;
 
 namespace detail {
+
+inline void check(anyfp4_status status) {
+  if (status != ANYFP4_OK) throw Error(status, anyfp4_last_error());
+}
 
 // Calls a function of the C API whose last parameter is its result.
 template <typename Result, typename Function, typename... Args>
 Result result_of(Function function, Args... args) {
   Result result{};
-  const anyfp4_status status = function(args..., &result);
-  if (status != ANYFP4_OK) throw Error(status, anyfp4_last_error());
+  check(function(args..., &result));
   return result;
 }
 
@@ -72,10 +76,7 @@ class Layer {
     return detail::result_of<size_t>(anyfp4_layer_workspace_bytes, handle(), tokens, top_k);
   }
 
-  void run(const Call& call) const {
-    const anyfp4_status status = anyfp4_layer_run(handle(), &call);
-    if (status != ANYFP4_OK) throw Error(status, anyfp4_last_error());
-  }
+  void run(const Call& call) const { detail::check(anyfp4_layer_run(handle(), &call)); }
 
   // As JSON.
   std::string plan(const Call& call) const {
@@ -87,6 +88,8 @@ class Layer {
  private:
   std::unique_ptr<anyfp4_layer, void (*)(anyfp4_layer*)> handle_;
 };
+
+inline void route(const RouteCall& call) { detail::check(anyfp4_route(&call)); }
 
 class Checkpoint {
  public:

@@ -4,6 +4,7 @@ from ._native import CheckpointError
 from ._native import version as __version__
 from .checkpoint import Checkpoint, plan
 from .layers import Linear, MoE, Plan
+from .routing import route
 from .weight import Weight
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "Weight",
     "__version__",
     "plan",
+    "route",
 ]

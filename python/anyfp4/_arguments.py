@@ -1,5 +1,6 @@
 """The C API's structs, as the extension takes them. Arrays are addresses, and 0 is null."""
 
+import operator
 from typing import NamedTuple
 
 
@@ -23,6 +24,7 @@ class LayerOptions(NamedTuple):
     device: str | None
     precision: str | None
     layout: str | None
+    workspace_limit: int
 
 
 class MoeOptions(NamedTuple):
@@ -45,9 +47,35 @@ class Routing(NamedTuple):
     expert_map_size: int = 0
 
 
-def layer_options(device: object, precision: str | None, layout: str | None) -> LayerOptions:
+class RouteCall(NamedTuple):
+    device: str
+    tokens: int
+    experts: int
+    top_k: int
+    logits: int
+    logits_stride: int
+    logits_dtype: int
+    scoring: str
+    normalize: bool
+    scale: float
+    logit_bias: int
+    correction_bias: int
+    expert_scale: int
+    groups: int
+    top_groups: int
+    ids: int
+    weights: int
+    stream: int
+
+
+def layer_options(
+    device: object, precision: str | None, layout: str | None, workspace_limit: int | None
+) -> LayerOptions:
     """`device` may be a `torch.device`."""
     for name, value in (("precision", precision), ("layout", layout)):
         if value is not None and not isinstance(value, str):
             raise TypeError(f"{name} must be a string, not {type(value).__name__}")
-    return LayerOptions(None if device is None else str(device), precision, layout)
+    if workspace_limit is not None and operator.index(workspace_limit) < 1:
+        raise ValueError(f"workspace_limit must be positive, not {workspace_limit}")
+    where = None if device is None else str(device)
+    return LayerOptions(where, precision, layout, workspace_limit or 0)

@@ -92,10 +92,10 @@ def row_stride(array: Array, alignment: int) -> int | None:
     return int(row_bytes // size)
 
 
-def empty_like(array: Array, shape: tuple[int, ...]) -> Array:
+def empty_like(array: Array, shape: tuple[int, ...], dtype: str | None = None) -> Array:
     if isinstance(array, np.ndarray):
-        return np.empty(shape, array.dtype)
-    return array.new_empty(shape)
+        return np.empty(shape, dtype or array.dtype)
+    return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
 
 
 def fresh_copy(array: Array) -> Array:

@@ -1,6 +1,6 @@
 from os import PathLike
 
-from ._arguments import LayerOptions, MoeOptions, Routing, WeightView
+from ._arguments import LayerOptions, MoeOptions, RouteCall, Routing, WeightView
 
 version: str
 
@@ -37,6 +37,7 @@ def moe(
     options: LayerOptions,
     /,
 ) -> Layer: ...
+def route(call: RouteCall, /) -> None: ...
 def open_checkpoint(folder: str | PathLike[str], /) -> Checkpoint: ...
 def plan_model(
     folder: str | PathLike[str], gpu: str | None, precision: str | None, tokens: int, tp: int, /

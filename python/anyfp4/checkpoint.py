@@ -26,15 +26,29 @@ class Checkpoint:
         }
 
     def linear(
-        self, name: str | Sequence[str], precision: str | None = None, device: object = None
+        self,
+        name: str | Sequence[str],
+        precision: str | None = None,
+        device: object = None,
+        *,
+        workspace_limit: int | None = None,
     ) -> Linear:
         """Several names are fused along N. One expert's projection is a linear layer too."""
         names = [name] if isinstance(name, str) else list(name)
-        return Linear._around(self._native.linear(names, layer_options(device, precision, None)))
+        options = layer_options(device, precision, None, workspace_limit)
+        return Linear._around(self._native.linear(names, options))
 
-    def moe(self, name: str, precision: str | None = None, device: object = None) -> MoE:
+    def moe(
+        self,
+        name: str,
+        precision: str | None = None,
+        device: object = None,
+        *,
+        workspace_limit: int | None = None,
+    ) -> MoE:
         """The routed experts, with the model's activation. Router weights are the caller's."""
-        return MoE._around(self._native.moe(name, layer_options(device, precision, None)))
+        options = layer_options(device, precision, None, workspace_limit)
+        return MoE._around(self._native.moe(name, options))
 
 
 def plan(

@@ -116,7 +116,7 @@ class _Layer:
             if not _arrays.is_contiguous(workspace):
                 raise ValueError("workspace must be contiguous")
         elif needed := self._native.workspace_bytes(tokens, routing.top_k):
-            workspace = _arrays.empty_like(x, (needed // x.itemsize,))
+            workspace = _arrays.empty_like(x, (-(-needed // x.itemsize),))
 
         self._native.run(
             tokens,
@@ -135,7 +135,8 @@ class Linear(_Layer):
     """y = x W^T + bias. A list of weights, such as [q, k, v], is fused along N.
 
     `precision` is the lowest activation precision allowed. `device` defaults to the current GPU if
-    there is one, else the CPU. `layout` forces a packed layout, for tests.
+    there is one, else the CPU. A call that would need more than `workspace_limit` bytes runs in
+    pieces. `layout` forces a packed layout, for tests.
     """
 
     def __init__(
@@ -144,9 +145,10 @@ class Linear(_Layer):
         precision: str | None = "a16",
         device: object = None,
         *,
+        workspace_limit: int | None = None,
         layout: str | None = None,
     ) -> None:
-        options = layer_options(device, precision, layout)
+        options = layer_options(device, precision, layout, workspace_limit)
         loan = Loan(options.device)
         parts = weight if isinstance(weight, Sequence) else [weight]
         self._adopt(_native.linear([loan.view("weight", part) for part in parts], options))
@@ -198,6 +200,7 @@ class MoE(_Layer):
         limit: float | None = None,
         beta: float | None = None,
         linear_beta: float | None = None,
+        workspace_limit: int | None = None,
         layout: str | None = None,
     ) -> None:
         if up is None or down is None:
@@ -213,7 +216,7 @@ class MoE(_Layer):
             _constant("routed_scale", routed_scale),
             bool(weights_on_input),
         )
-        options = layer_options(device, precision, layout)
+        options = layer_options(device, precision, layout, workspace_limit)
         loan = Loan(options.device)
         gate_view = None if gate is None else loan.view("gate", gate)
         up_view, down_view = loan.view("up", up), loan.view("down", down)

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "cpu/panel.h"
+#include "layer/route_token.h"
 
 namespace anyfp4::core {
 namespace {
@@ -84,6 +85,15 @@ void run_strips(const GemmStep& step, const TokenTile& tile, int first_row, int 
   }
 }
 
+struct LoneThread {
+  static constexpr int kCount = 1;
+  int index = 0;
+
+  static void sync() {}
+  static auto largest(auto own) { return own; }
+  static float sum(float own) { return own; }
+};
+
 class CpuBackend final : public Backend {
  public:
   const Device& device() const override { return device_; }
@@ -108,6 +118,16 @@ class CpuBackend final : public Backend {
   }
 
   void prepare(const Packed& /*weights*/) const override {}
+
+  void run(const RouteStep& step, const Queue& /*queue*/) const override {
+#pragma omp parallel for if (step.tokens * step.experts > kParallelWork / step.top_k)
+    for (int64_t token = 0; token < step.tokens; ++token) {
+      RouteCache cache{};
+      route_token(step, token, LoneThread{}, cache, [&](int expert) {
+        return load_float(step.logits, step.dtype, token * step.stride + expert);
+      });
+    }
+  }
 
   void run(const InputStep& step, const Queue& /*queue*/) const override {
 #pragma omp parallel for if (int64_t{step.tokens} * step.columns > kParallelWork)

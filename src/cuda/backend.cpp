@@ -68,6 +68,8 @@ class GpuBackend final : public Backend {
     // Code built for an older GPU lacks the wait that dependent launch relies on.
     const DeviceScope scope(index_);
     has_dependent_launch_ = load(sort_entry()).ptxVersion >= 90;
+    // Routing has no layer to load it ahead of a call; see prepare().
+    for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16, Dtype::kFp32}) load(route_entry(dtype));
   }
 
   const Device& device() const override { return device_; }
@@ -143,6 +145,11 @@ class GpuBackend final : public Backend {
           load(quantize_entry(dtype, weights.geometry.block), spare_to_quantize(1));
       }
     }
+  }
+
+  void run(const RouteStep& step, const Queue& queue) const override {
+    launch(route_entry(step.dtype), step, ceil_div(step.tokens, kRouteTokens),
+           dim3(32, kRouteTokens), 0, queue);
   }
 
   void run(const InputStep& step, const Queue& queue) const override {

@@ -35,6 +35,10 @@ using GemmEntries = std::array<const void*, kKernels.size()>;
 template <typename L, int kBlock>
 const GemmEntries& gemm_entries(Dtype dtype);
 
+// Takes a RouteStep. Blocks are (32, kRouteTokens).
+constexpr int kRouteTokens = 4;
+const void* route_entry(Dtype dtype);
+
 // Takes an InputStep. One block to a token.
 constexpr int kInputThreads = 256;
 const void* input_entry(Dtype dtype);

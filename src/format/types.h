@@ -19,6 +19,9 @@ constexpr int64_t bytes_of(Dtype dtype) {
 
 constexpr int usual_block(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
 
+// How a router turns logits into scores.
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 // How packed weights lie in memory; see pack/layout.h.
 enum class Layout { kTiled, kBlackwell, kPanel };
 

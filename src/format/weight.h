@@ -68,6 +68,7 @@ struct LayerSpec {
   std::optional<Weight> down;  // present in an MoE layer
   MoeOptions moe;
   Precision precision = Precision::kA16;
+  size_t workspace_limit = 0;  // 0 for none
 
   int64_t inputs() const { return parts.front().shape.columns; }
   int64_t outputs() const;

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "layer/router.h"
 #include "layer/steps.h"
 #include "pack/pack_row.h"
 #include "plan/device.h"
@@ -40,6 +41,7 @@ class Backend {
   // Does now whatever a first call on such weights would otherwise have to do.
   virtual void prepare(const Packed& weights) const = 0;
 
+  virtual void run(const RouteStep& step, const Queue& queue) const = 0;
   virtual void run(const InputStep& step, const Queue& queue) const = 0;
   virtual void run(const QuantizeStep& step, const Queue& queue) const = 0;
   virtual void run(const SortStep& step, const Queue& queue) const = 0;

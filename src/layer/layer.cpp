@@ -1,34 +1,13 @@
 #include "layer/layer.h"
 
+#include <numeric>
+
 #include "base/error.h"
 #include "format/names.h"
-#include "layer/workspace.h"
+#include "layer/arrays.h"
 
 namespace anyfp4::core {
 namespace {
-
-void require_array(const char* name, const void* pointer, int64_t alignment) {
-  require(pointer != nullptr, "{} must not be null", name);
-  require(reinterpret_cast<uintptr_t>(pointer) % alignment == 0,
-          "{} must start at a multiple of {} bytes", name, alignment);
-}
-
-void require_stride(const char* name, int64_t stride, int64_t width) {
-  require(stride == 0 || (stride >= width && stride <= kMaxDimension),
-          "{} is {}, but a row has {} elements", name, stride, width);
-}
-
-// The bytes from the first element of a matrix to its last.
-struct Extent {
-  Extent(const void* data, int64_t rows, int64_t stride, int64_t width, int64_t element_bytes)
-      : start(reinterpret_cast<uintptr_t>(data)),
-        end(start + ((rows - 1) * (stride != 0 ? stride : width) + width) * element_bytes) {}
-
-  bool overlaps(const Extent& other) const { return start < other.end && other.start < end; }
-
-  uintptr_t start;
-  uintptr_t end;
-};
 
 GemmStep gemm_of(const Projection& projection, Stage stage, Dtype dtype) {
   return {.stage = stage,
@@ -41,7 +20,9 @@ GemmStep gemm_of(const Projection& projection, Stage stage, Dtype dtype) {
 }  // namespace
 
 Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout)
-    : backend_(&backend), moe_(spec.moe) {
+    : backend_(&backend),
+      moe_(spec.moe),
+      workspace_limit_(spec.workspace_limit != 0 ? spec.workspace_limit : SIZE_MAX) {
   validate(spec);
   problem_.layout = layout.value_or(default_layout(backend.device()));
   require((problem_.layout == Layout::kPanel) != backend.device().is_gpu(),
@@ -68,10 +49,28 @@ Problem Layer::problem(int64_t tokens, int64_t top_k, Dtype dtype) const {
   return problem;
 }
 
+WorkspaceLayout Layer::layout_of(const Problem& batch) const {
+  return workspace_layout(batch, backend_->device().is_gpu(), first_.pre_quant_scale != nullptr);
+}
+
 size_t Layer::workspace_bytes(int64_t tokens, int64_t top_k) const {
-  return workspace_layout(problem(tokens, top_k, Dtype::kBf16), backend_->device().is_gpu(),
-                          first_.pre_quant_scale != nullptr)
-      .bytes;
+  const size_t whole = layout_of(problem(tokens, top_k, Dtype::kBf16)).bytes;
+  if (whole <= workspace_limit_) return whole;
+  const size_t least = layout_of(problem(1, top_k, Dtype::kBf16)).bytes;
+  require(least <= workspace_limit_, "workspace_limit is {} bytes, but one token needs {}",
+          workspace_limit_, least);
+  return workspace_limit_;
+}
+
+Problem Layer::piece(const Call& call) const {
+  const auto of = [&](int64_t tokens) { return problem(tokens, call.routing.top_k, call.dtype); };
+  if (workspace_bytes(call.tokens, call.routing.top_k) < workspace_limit_) return of(call.tokens);
+  int64_t fits = 1;
+  for (int64_t too_many = call.tokens + 1; too_many - fits > 1;) {
+    const int64_t middle = std::midpoint(fits, too_many);
+    (layout_of(of(middle)).bytes <= workspace_limit_ ? fits : too_many) = middle;
+  }
+  return of(ceil_div(call.tokens, ceil_div(call.tokens, fits)));
 }
 
 void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
@@ -105,19 +104,38 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
 }
 
 Plan Layer::plan(const Call& call) const {
-  return select_plan(problem(call.tokens, call.routing.top_k, call.dtype), backend_->device(),
-                     call.kernel);
+  return select_plan(piece(call), backend_->device(), call.kernel);
 }
 
 void Layer::run(const Call& call, const Plan& plan) const {
   if (call.tokens == 0) return;
+  validate_arrays(call, workspace_bytes(call.tokens, call.routing.top_k));
+  Call part = call;
+  if (part.x_stride == 0) part.x_stride = inputs();
+  if (part.out_stride == 0) part.out_stride = outputs();
+  const int64_t most = piece(call).tokens;
+  for (int64_t first = 0; first < call.tokens; first += most) {
+    const auto offset = [&](int64_t stride, Dtype dtype) {
+      return first * stride * bytes_of(dtype);
+    };
+    part.tokens = std::min(most, call.tokens - first);
+    part.x = static_cast<const uint8_t*>(call.x) + offset(part.x_stride, call.dtype);
+    part.out = static_cast<uint8_t*>(call.out) + offset(part.out_stride, call.dtype);
+    if (const Routing& all = call.routing; problem_.is_moe()) {
+      part.routing.ids = static_cast<const uint8_t*>(all.ids) + offset(all.top_k, all.ids_dtype);
+      part.routing.weights =
+          static_cast<const uint8_t*>(all.weights) + offset(all.top_k, all.weights_dtype);
+    }
+    run_piece(part, plan);
+  }
+}
+
+void Layer::run_piece(const Call& call, const Plan& plan) const {
   const Problem batch = problem(call.tokens, call.routing.top_k, call.dtype);
   const bool on_gpu = backend_->device().is_gpu();
-  const WorkspaceLayout layout = workspace_layout(batch, on_gpu, first_.pre_quant_scale != nullptr);
-  validate_arrays(call, layout.bytes);
+  const WorkspaceLayout layout = layout_of(batch);
   auto* workspace = static_cast<uint8_t*>(call.workspace);
   const auto tokens = static_cast<int>(call.tokens);
-  const int64_t out_stride = call.out_stride != 0 ? call.out_stride : outputs();
 
   const auto multiply = [&](GemmStep gemm, const Projection& projection, const Launch& launch) {
     if (launch.kernel->is_fp8()) {
@@ -141,7 +159,7 @@ void Layer::run(const Call& call, const Plan& plan) const {
 
   GemmStep first = gemm_of(first_, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
   first.x = call.x;
-  first.x_stride = call.x_stride != 0 ? call.x_stride : inputs();
+  first.x_stride = call.x_stride;
   first.schedule = {.slots = static_cast<int>(batch.slots()),
                     .tile_tokens = plan.tile_tokens,
                     .tile_count = static_cast<int>(most_tiles(batch, plan.tile_tokens))};
@@ -159,7 +177,7 @@ void Layer::run(const Call& call, const Plan& plan) const {
   }
   if (!batch.is_moe()) {
     first.out = call.out;
-    first.out_stride = out_stride;
+    first.out_stride = call.out_stride;
     multiply(first, first_, plan.first);
     return;
   }
@@ -196,7 +214,7 @@ void Layer::run(const Call& call, const Plan& plan) const {
                         .weighted = !moe_.weights_on_input,
                         .scale = moe_.routed_scale,
                         .out = call.out,
-                        .out_stride = out_stride,
+                        .out_stride = call.out_stride,
                         .tokens = tokens,
                         .columns = down.outputs,
                         .dtype = call.dtype},

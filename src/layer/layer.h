@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "layer/projection.h"
+#include "layer/workspace.h"
 #include "plan/planner.h"
 
 namespace anyfp4::core {
@@ -34,15 +35,21 @@ class Layer {
 
   Problem problem(int64_t tokens, int64_t top_k, Dtype dtype) const;
   size_t workspace_bytes(int64_t tokens, int64_t top_k) const;
+
+  // A call that would need more workspace than the limit runs in equal pieces. This is the first.
+  Problem piece(const Call& call) const;
   Plan plan(const Call& call) const;
   void run(const Call& call) const { run(call, plan(call)); }
   void run(const Call& call, const Plan& plan) const;
 
  private:
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
+  WorkspaceLayout layout_of(const Problem& batch) const;
+  void run_piece(const Call& call, const Plan& plan) const;
 
   const Backend* backend_;
   MoeOptions moe_;
+  size_t workspace_limit_;
   Projection first_;
   Projection down_;
   Problem problem_;

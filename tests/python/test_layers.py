@@ -218,3 +218,19 @@ w = anyfp4.Weight("mxfp4", np.full((1, 16), 0x22, np.uint8), np.full((1, 1), 127
 print(anyfp4.Linear(w, device="cpu")(np.ones(32, np.float16)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[32.]\n"
+
+
+def test_a_workspace_limit_runs_a_batch_in_pieces(device):
+    limit = tagged(4, device).workspace_bytes(40, 2)
+    moe = tagged(4, device, workspace_limit=limit)
+    assert moe.workspace_bytes(100, 2) == limit > moe.workspace_bytes(10, 2)
+    assert "pieces of 34 token(s)" in str(moe.plan(100, 2))
+    ids = torch.randint(4, (100, 2), device=device)
+    x = torch.ones(100, 16, dtype=torch.bfloat16, device=device)
+    y = moe(x, ids, torch.ones(100, 2, device=device))
+    assert (y == 4096 * (ids + 1).sum(1, keepdim=True)).all()
+
+    with pytest.raises(ValueError, match="workspace_limit is 64 bytes, but one token needs"):
+        tagged(4, device, workspace_limit=64)(x, ids, torch.ones(100, 2, device=device))
+    with pytest.raises(ValueError, match="must be positive"):
+        tagged(4, device, workspace_limit=0)
