@@ -50,14 +50,16 @@ def print_summary(cells: list[Cell]) -> None:
 
 def print_times(cells: list[Cell]) -> None:
     """Each entry is our time and, in brackets, the best peer's."""
-    for op in ("linear", "moe"):
-        own = [cell for cell in cells if cell["op"] == op and cell["precision"] == "a16"]
+    for kind in dict.fromkeys((cell["op"], cell["precision"]) for cell in cells):
+        own = [cell for cell in cells if (cell["op"], cell["precision"]) == kind]
         rows = defaultdict(list)
         for cell in own:
             entry = f"{cell['us']:.1f} ({cell['peer_us']:.1f})"
             rows[cell["case"], cell["format"]].append(entry)
         tokens = dict.fromkeys(str(cell["tokens"]) for cell in own)
-        print_table(["Case", "Format", *tokens], [[*key, *row] for key, row in rows.items()])
+        print_table(
+            [" ".join(kind), "Format", *tokens], [[*key, *row] for key, row in rows.items()]
+        )
 
 
 if __name__ == "__main__":
