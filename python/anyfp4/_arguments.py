@@ -3,6 +3,8 @@
 import operator
 from typing import NamedTuple
 
+import numpy as np
+
 
 class WeightView(NamedTuple):
     format: str
@@ -68,13 +70,25 @@ class RouteCall(NamedTuple):
     stream: int
 
 
+def require_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+
+
+def nonzero(name: str, value: float) -> float:
+    """To the C API, zero means "the default"."""
+    if np.float32(value) == 0:
+        raise ValueError(f"{name} must not be zero")
+    return float(value)
+
+
 def layer_options(
     device: object, precision: str | None, layout: str | None, workspace_limit: int | None
 ) -> LayerOptions:
     """`device` may be a `torch.device`."""
     for name, value in (("precision", precision), ("layout", layout)):
-        if value is not None and not isinstance(value, str):
-            raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+        if value is not None:
+            require_text(name, value)
     if workspace_limit is not None and operator.index(workspace_limit) < 1:
         raise ValueError(f"workspace_limit must be positive, not {workspace_limit}")
     where = None if device is None else str(device)

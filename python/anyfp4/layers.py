@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import _arrays, _native
-from ._arguments import MoeOptions, Routing, layer_options
+from ._arguments import MoeOptions, Routing, layer_options, nonzero, require_text
 from ._arrays import FLOAT_DTYPES, ID_DTYPES, Array
 from .weight import Loan, Weight
 
@@ -205,8 +205,7 @@ class MoE(_Layer):
     ) -> None:
         if up is None or down is None:
             raise TypeError("MoE needs both up= and down=")
-        if not isinstance(activation, str):
-            raise TypeError(f"activation must be a string, not {type(activation).__name__}")
+        require_text("activation", activation)
         moe_options = MoeOptions(
             activation,
             _constant("alpha", alpha),
@@ -296,9 +295,4 @@ class MoE(_Layer):
 
 
 def _constant(name: str, value: float | None) -> float:
-    """To the C API, zero means "the default"."""
-    if value is None:
-        return 0.0
-    if np.float32(value) == 0:
-        raise ValueError(f"{name} must not be zero")
-    return float(value)
+    return 0.0 if value is None else nonzero(name, value)

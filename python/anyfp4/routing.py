@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from . import _arrays, _native
-from ._arguments import RouteCall
+from ._arguments import RouteCall, nonzero, require_text
 from ._arrays import FLOAT_DTYPES, Array
 
 
@@ -33,15 +33,13 @@ def route(
     dtype = _arrays.dtype_code("logits", logits, FLOAT_DTYPES)
     if logits.ndim == 0:
         raise ValueError("logits must be [..., experts], not a scalar")
-    if not isinstance(scoring, str):
-        raise TypeError(f"scoring must be a string, not {type(scoring).__name__}")
+    require_text("scoring", scoring)
     experts = logits.shape[-1]
     top_groups = groups if top_groups is None else top_groups
     for name, count in (("top_k", top_k), ("groups", groups), ("top_groups", top_groups)):
         if not 1 <= count <= experts:
             raise ValueError(f"{name} must be at least 1 and at most {experts}, not {count}")
-    if np.float32(scale) == 0:
-        raise ValueError("scale must not be zero")
+    scale = nonzero("scale", scale)
 
     stride = _arrays.row_stride(logits, logits.itemsize)
     if stride is None:
@@ -66,7 +64,7 @@ def route(
             dtype,
             scoring,
             bool(normalize),
-            float(scale),
+            scale,
             addresses[0],
             addresses[1],
             addresses[2],
