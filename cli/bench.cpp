@@ -93,6 +93,7 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
   const std::vector<Batch> batches = batches_of(options, own);
   if (batches.empty()) return;
   const auto dtype = parse<Dtype>("dtype", options.run.dtype);
+  const auto spread = parse<Spread>("routing", options.routing);
   Synthetic random;
   const WeightShape shape{format, usual_block(format), own.rows, own.columns};
   LayerSpec spec =
@@ -103,11 +104,12 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
       cold_copies(spec, backend, parse_option<Layout>("layout", options.run.layout));
 
   for (const Batch& batch : batches) {
+    Synthetic batch_random(batch.tokens);
+    const Inputs inputs = random_inputs(batch_random, spec, batch.tokens, own.top_k, dtype, spread);
     Problem problem = copies.front().problem(batch.tokens, own.top_k, dtype);
     problem.precision = batch.precision;
+    problem.routed_experts = std::ssize(inputs.expert_map);
     const Plan plan = select_plan(problem, backend.device(), options.run.kernel);
-    Synthetic batch_random(batch.tokens);
-    const Inputs inputs = random_inputs(batch_random, spec, batch.tokens, own.top_k, dtype);
     Benchmark benchmark(copies, spec, inputs);
     const bool passed = benchmark.check(plan).wrong == 0;
     const double us = benchmark.time_us(plan, true);
@@ -178,6 +180,7 @@ int bench(const BenchOptions& options) {
   if (options.run.json) {
     fmt::print("{}\n", dump({{"device", backend.device().name},
                              {"dtype", options.run.dtype},
+                             {"routing", options.routing},
                              {"gigabytes_per_second", rates.bytes_per_us / 1e3},
                              {"mma_tflops", rates.mma_flops_per_us / 1e6},
                              {"a16_tflops", rates.flops_per_us / 1e6},

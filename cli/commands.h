@@ -51,6 +51,7 @@ struct BenchOptions {
   std::vector<std::string> linear;
   std::vector<std::string> moe;
   std::vector<std::string> formats;
+  std::string routing = "uniform";
 };
 
 int bench(const BenchOptions& options);

@@ -142,8 +142,10 @@ void route_logits(const RouteFields& fields) {
 }
 
 std::string plan_layer(const Layer& layer, int64_t tokens, int64_t top_k, int32_t dtype,
-                       const Text& kernel) {
+                       const Text& kernel, uintptr_t map, int64_t map_size) {
   Call call;
+  call.expert_map = at<int32_t>(map);
+  call.expert_map_size = map_size;
   call.tokens = tokens;
   call.top_k = top_k;
   call.dtype = dtype;

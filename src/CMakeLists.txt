@@ -20,10 +20,12 @@ add_library(anyfp4_core STATIC
   layer/router.cpp
   layer/workspace.cpp
   plan/cost.cpp
+  plan/cost_experts.cpp
   plan/cost_wgmma.cpp
   plan/device.cpp
   plan/explain.cpp
   plan/model.cpp
+  plan/per_slot.cpp
   plan/planner.cpp)
 target_include_directories(anyfp4_core PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 list(JOIN ANYFP4_BUILT_IMAGES "+" built_images)
@@ -63,7 +65,8 @@ endif()
 
 target_sources(anyfp4_core PRIVATE
   cuda/backend.cpp cuda/pack.cu cuda/quantize.cu cuda/route.cu cuda/rows.cu
-  cuda/sm90/launch.cpp cuda/sort.cu)
+  cuda/sm80/launch.cpp cuda/sm90/experts/launch.cpp cuda/sm90/launch.cpp cuda/sm90/tensor_map.cpp
+  cuda/sort.cu)
 set_source_files_properties(cuda/backend.cpp harness/timing.cpp PROPERTIES
   COMPILE_DEFINITIONS ANYFP4_WITH_SM90=${ANYFP4_WITH_SM90})
 target_link_libraries(anyfp4_core PUBLIC CUDA::cudart_static)
@@ -78,7 +81,7 @@ if(ANYFP4_WITH_SM90)
 endif()
 
 function(add_gemms folder layout block)
-  set(gemms anyfp4_${folder}_${layout}_${block})
+  string(MAKE_C_IDENTIFIER anyfp4_${folder}_${layout}_${block} gemms)
   add_library(${gemms} OBJECT cuda/${folder}/gemms.cu)
   target_include_directories(${gemms} PRIVATE .)
   target_compile_definitions(${gemms} PRIVATE ANYFP4_LAYOUT=${layout}Layout ANYFP4_BLOCK=${block})
@@ -91,5 +94,6 @@ foreach(block 16 32)
   add_gemms(sm80 Blackwell ${block} ${ANYFP4_GPU_IMAGES})
   if(ANYFP4_WITH_SM90)
     add_gemms(sm90 Tiled ${block} sm_90a)
+    add_gemms(sm90/experts Tiled ${block} sm_90a)
   endif()
 endforeach()

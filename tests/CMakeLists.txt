@@ -11,6 +11,7 @@ add_executable(anyfp4_tests
   planner_test.cpp
   routing_test.cpp
   scales_test.cpp
+  schedule_test.cpp
   shapes_test.cpp
   streams_test.cpp)
 target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_harness GTest::gmock_main)

@@ -37,10 +37,13 @@ std::vector<Layout> DeviceTest::layouts() {
   return {Layout::kPanel};
 }
 
-std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision precision) {
+std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision precision, bool moe,
+                                                  int64_t tokens, int64_t top_k) {
   std::vector<std::string_view> names;
   if (precision == Precision::kA16) names.emplace_back("");
   for (const Kernel& kernel : kKernels) {
+    if (kernel.is_for_moe() && !moe) continue;
+    if (kernel.family == Family::kPerSlot && (tokens > 16 || top_k > 32)) continue;
     // The CPU's one kernel is the planner's choice.
     if (on_gpu() && kernel.precision == precision &&
         device_refusal(kernel, layout, backend().device()) == nullptr) {
@@ -54,7 +57,9 @@ void DeviceTest::for_each_kernel(const LayerSpec& spec, const Inputs& inputs,
                                  const Visitor& visit) {
   for (const Precision precision : {Precision::kA16, Precision::kA8}) {
     for (const Layout layout : layouts()) {
-      if (kernels(layout, precision).empty()) continue;
+      const std::vector names =
+          kernels(layout, precision, spec.down.has_value(), inputs.tokens, inputs.top_k);
+      if (names.empty()) continue;
       LayerSpec allowing = spec;
       allowing.precision = std::max(spec.precision, precision);
       const Layer layer(allowing, backend(), layout);
@@ -62,7 +67,7 @@ void DeviceTest::for_each_kernel(const LayerSpec& spec, const Inputs& inputs,
         continue;
       Trial trial(layer, inputs);
       const Call fresh = trial.call();
-      for (const std::string_view kernel : kernels(layout, precision)) {
+      for (const std::string_view kernel : names) {
         SCOPED_TRACE(fmt::format("kernel '{}', {} layout, {}, {} tokens, {}/{} {}x{}", kernel,
                                  name_of(layout), name_of(inputs.dtype), inputs.tokens,
                                  name_of(spec.parts[0].shape.format), spec.parts[0].shape.block,

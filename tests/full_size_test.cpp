@@ -24,7 +24,7 @@ TEST_P(FullSizeTest, MatchesTheReference) {
   LayerSpec spec = random.moe(model.up, model.experts, model.activation, model.bias);
   spec.precision = Precision::kA8;
   const Layer layer(spec, *gpu);
-  for (const int64_t tokens : {1, 9, 1000, 32768}) {
+  for (const int64_t tokens : {1, 2, 9, 1000, 32768}) {
     SCOPED_TRACE(fmt::format("{} tokens", tokens));
     const Inputs inputs = random_inputs(random, spec, tokens, model.top_k, Dtype::kBf16);
     const Trial trial(layer, inputs);

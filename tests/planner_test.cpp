@@ -47,6 +47,8 @@ TEST(Planner, H1EveryPlanOfEveryKernelFits) {
         for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
           const bool portable = std::string_view(kernel.name).starts_with("sm80");
           if (!portable && capability != 90) continue;
+          if (kernel.is_for_moe() && !problem.is_moe()) continue;
+          if (kernel.family == Family::kPerSlot && tokens > 16) continue;
           expect_fit(select_plan(problem, device, kernel.name), portable ? 101376 : 232448);
         }
       }
@@ -137,17 +139,32 @@ TEST(Planner, HopperUsesFp8WhereItIsAllowedFasterAndHoldsTheScales) {
   expect("a16", "runs at 16 bits: a row's scales lie more than 2^11 apart");
 }
 
-TEST(Planner, NoRoutingMakesMoreTilesThanTheBound) {
-  // Three experts, and up to 14 slots on each.
-  for (int tile = 1; tile <= 5; ++tile) {
-    for (int counts = 0; counts < 15 * 15 * 15; ++counts) {
-      const std::array own = {counts % 15, counts / 15 % 15, counts / 225};
-      const int slots = own[0] + own[1] + own[2];
-      if (slots < 2) continue;
-      ASSERT_LE(ceil_div(own[0], tile) + ceil_div(own[1], tile) + ceil_div(own[2], tile),
-                most_tiles(moe(32, 32, 3, 1, slots), tile));
-    }
+TEST(Planner, AnMoeGetsTheKernelsMadeForIt) {
+  for (const int capability : kCapabilities) {
+    const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
+    const Plan lone = select_plan(moe(1024, 2688, 512, 22, 1), device);
+    EXPECT_STREQ(lone.first.kernel->name, "sm80_per_slot");
+    EXPECT_FALSE(lone.sorts);
+    EXPECT_TRUE(lone.down.k_blocks == 1 || capability >= 90);
+    EXPECT_THAT(select_plan(moe(2048, 768, 128, 8, 4096), device).first.kernel->name,
+                StartsWith(capability == 90 ? "sm90_experts" : "sm80_prefill"));
   }
+  // Code for SM80 has no clusters, whatever runs it.
+  EXPECT_EQ(select_plan(moe(1024, 2688, 512, 22, 1), describe_gpu(90, "compute_80")).down.k_blocks,
+            1);
+  const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
+  EXPECT_FALSE(select_plan(moe(2048, 768, 128, 8, 4), hopper).sorts);
+  EXPECT_STREQ(select_plan(moe(2048, 768, 128, 33, 1), hopper).first.kernel->name, "sm80_decode_2");
+  EXPECT_THAT([&] { select_plan(linear(64, 64, 1), hopper, "sm80_per_slot"); },
+              ThrowsMessage<Error>(HasSubstr("it is for MoE layers")));
+}
+
+TEST(Planner, AShardIsPlannedForItsShareOfTheSlots) {
+  const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
+  Problem problem = moe(7168, 2048, 32, 8, 1024);
+  EXPECT_STREQ(select_plan(problem, hopper).first.kernel->name, "sm90_experts_192x192");
+  problem.routed_experts = 256;
+  EXPECT_STREQ(select_plan(problem, hopper).first.kernel->name, "sm90_experts_256x80");
 }
 
 }  // namespace

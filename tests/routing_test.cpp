@@ -1,6 +1,7 @@
 // Whatever routing arrays hold, memory stays safe and each valid slot counts exactly once.
 
 #include "device_test.h"
+#include "format/names.h"
 #include "harness/timing.h"
 
 namespace anyfp4::core {
@@ -69,6 +70,25 @@ TEST_P(DeviceTest, D3AllTokensOnOneExpert) {
   for_each_kernel(
       spec, repeat(spec, {.ids = {255}, .weights = {1}}, 20000, Dtype::kBf16),
       [](auto& layer, auto& trial) { expect_values(run(layer, trial), 32, Dtype::kBf16, {256}); });
+}
+
+// On either side of where blocks stop searching for their slots, and of where a sort takes several.
+TEST_P(DeviceTest, SkewedRoutingAtEverySchedule) {
+  const LayerSpec spec = random().moe(sized(kFormats[0], 16, 32), 7, ActivationKind::kSwiglu, true);
+  for (const Spread spread : {Spread::kZipf, Spread::kOneExpert, Spread::kShard}) {
+    for (const int64_t tokens : {2, 16, 17, 32, 33, 2048, 2049}) {
+      SCOPED_TRACE(name_of(spread));
+      expect_reference(spec, random_inputs(random(), spec, tokens, 2, Dtype::kBf16, spread));
+    }
+  }
+}
+
+TEST_P(DeviceTest, ASortOfMoreExpertsThanThreads) {
+  for (const int64_t experts : {1500, 2100}) {
+    const LayerSpec spec =
+        random().moe(sized(kFormats[0], 16, 16), experts, ActivationKind::kRelu2);
+    expect_reference(spec, random_inputs(random(), spec, 1300, 4, Dtype::kBf16));
+  }
 }
 
 TEST_P(DeviceTest, D4WhereTheRouterWeightGoes) {

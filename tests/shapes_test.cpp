@@ -24,6 +24,33 @@ TEST_P(DeviceTest, SmallLayersOfEveryFormat) {
   }
 }
 
+// For the sanitizers too: a cluster for one token, and a sort in several blocks with several jobs
+// to an SM.
+TEST_P(DeviceTest, SmallLayersOfEverySchedule) {
+  const LayerSpec deep =
+      random().moe(sized(kFormats[0], 1056, 32), 3, ActivationKind::kRelu2, true);
+  const LayerSpec many = random().moe(sized(kFormats[0], 16, 16), 400, ActivationKind::kSwiglu);
+  for (const auto& [spec, tokens] : {std::pair{deep, 2}, {many, 2100}}) {
+    const Inputs inputs = random_inputs(random(), spec, tokens, 2, Dtype::kBf16);
+    Reference reference(spec, inputs);
+    for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+      if (on_gpu() && !layer.plan(trial.call()).first.kernel->is_for_moe()) return;
+      layer.run(trial.call());
+      expect_match(reference, layer, trial);
+    });
+  }
+}
+
+TEST_P(DeviceTest, ExpertsWhoseGemmsDifferInFormat) {
+  LayerSpec spec = random().moe(sized(kFormats[1], 96, 160), 4, ActivationKind::kSwiglu);
+  for (const WeightShape& format : {kFormats[0], kFormats[2]}) {
+    spec.down = random().weight(sized(format, 160, 96), 4);
+    for (const int64_t tokens : {1, 64}) {
+      expect_reference(spec, random_inputs(random(), spec, tokens, 2, Dtype::kBf16));
+    }
+  }
+}
+
 TEST_P(DeviceTest, RandomLayers) {
   std::mt19937 engine(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
   // Even over the logarithm, so that small sizes come up as often as large ones.
@@ -96,7 +123,8 @@ TEST_P(DeviceTest, C4RaggedDenseSizes) {
 TEST_P(DeviceTest, C5NoWork) {
   for (const LayerSpec& spec : {LayerSpec{.parts = {flat(16, 1)}}, tagged(4)}) {
     const Layer layer(spec, backend());
-    for (const std::string_view kernel : kernels(layouts().front()))
+    for (const std::string_view kernel :
+         kernels(layouts().front(), Precision::kA16, spec.down.has_value(), 0, 1))
       EXPECT_NO_THROW(layer.run({.kernel = kernel}));
     EXPECT_NO_THROW(synchronize(backend()));
   }

@@ -147,7 +147,8 @@ TEST_P(DeviceTest, F3TwoStreams) {
   Trial other_trial(other, random_inputs(random(), other_spec, 9, 1, Dtype::kFp16));
   for_each_kernel(spec, random_inputs(random(), spec, 9, 2, Dtype::kBf16),
                   [&](const Layer& layer, const Trial& trial) {
-                    other_trial.call().kernel = trial.call().kernel;
+                    const bool shares = !layer.plan(trial.call()).first.kernel->is_for_moe();
+                    other_trial.call().kernel = shares ? trial.call().kernel : "";
                     const std::pair alone(run(layer, trial), run(other, other_trial));
                     trial.poison();
                     other_trial.poison();
@@ -155,6 +156,24 @@ TEST_P(DeviceTest, F3TwoStreams) {
                                  calling(other, other_trial.call(), 1000));
                     EXPECT_EQ(std::pair(trial.output(), other_trial.output()), alone);
                   });
+}
+
+// Where one launch runs both GEMMs, jobs wait for others while half of its blocks can't start.
+TEST_P(DeviceTest, F3MoreJobsThanFreeSms) {
+  const LayerSpec spec = random().moe(sized(kFormats[0], 256, 512), 48, ActivationKind::kSwiglu);
+  const Inputs inputs = random_inputs(random(), spec, 200, 4, Dtype::kBf16);
+  const Layer other(spec, backend());
+  const Trial other_trial(other, inputs);
+  const int calls = on_gpu() ? 100 : 2;
+  for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+    if (on_gpu() && layer.plan(trial.call()).fusion != Fusion::kBothGemms) return;
+    const std::pair alone(run(layer, trial), run(other, other_trial));
+    trial.poison();
+    other_trial.poison();
+    side_by_side(backend(), calling(layer, trial.call(), calls),
+                 calling(other, other_trial.call(), calls));
+    EXPECT_EQ(std::pair(trial.output(), other_trial.output()), alone);
+  });
 }
 
 TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {

@@ -69,11 +69,14 @@ class _Layer:
             f"precision={self.precision!r}, device={self.device!r})"
         )
 
-    def _plan(self, tokens: int, top_k: int, dtype: object, kernel: str | None) -> Plan:
+    def _plan(
+        self, tokens: int, top_k: int, dtype: object, kernel: str | None, table: Array | None = None
+    ) -> Plan:
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
         if name not in _DTYPE_NAMES:
             raise ValueError(f"dtype must be {' or '.join(FLOAT_DTYPES)}, not {dtype}")
-        return Plan(**json.loads(self._native.plan(tokens, top_k, _DTYPE_NAMES[name], kernel)))
+        report = self._native.plan(tokens, top_k, _DTYPE_NAMES[name], kernel, *_map_of(table))
+        return Plan(**json.loads(report))
 
     def _check_input(self, x: Array) -> None:
         _arrays.require_on(self.device, "x", x)
@@ -256,8 +259,7 @@ class MoE(_Layer):
             _arrays.dtype_code("expert_ids", ids, ID_DTYPES),
             _arrays.address(weights),
             _arrays.dtype_code("expert_weights", weights, FLOAT_DTYPES),
-            0 if table is None else _arrays.address(table),
-            0 if table is None else len(table),
+            *_map_of(table),
         )
         return self._run(x, routing, out, workspace, kernel)
 
@@ -268,7 +270,7 @@ class MoE(_Layer):
     def plan(
         self, tokens: int, top_k: int, *, dtype: object = "bfloat16", kernel: str | None = None
     ) -> Plan:
-        return self._plan(tokens, top_k, dtype, kernel)
+        return self._plan(tokens, top_k, dtype, kernel, self._expert_map)
 
     def _usable_map(self, table: Any) -> Array:
         in_place = (
@@ -292,6 +294,10 @@ class MoE(_Layer):
         import torch
 
         return torch.from_numpy(table).to(self.device)
+
+
+def _map_of(table: Array | None) -> tuple[int, int]:
+    return (0, 0) if table is None else (_arrays.address(table), len(table))
 
 
 def _constant(name: str, value: float | None) -> float:

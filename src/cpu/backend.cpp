@@ -44,10 +44,10 @@ float router_weight(const Routing& routing, int slot) {
   return load_float(routing.weights, routing.weights_dtype, slot);
 }
 
-void finish_strip(const GemmStep& step, int expert, int first_row, int slot, StripSums y) {
+void finish_strip(const GemmStep& step, int expert, int first_row, int out_row, StripSums y) {
   const Packed& weights = step.weights;
   const int64_t first = weights.row_index(expert, first_row);
-  const float factor = step.weights_on_input ? router_weight(step.routing, slot) : 1;
+  const float factor = step.weights_on_input ? router_weight(step.routing, step.slot(out_row)) : 1;
   for (int r = 0; r < kStripRows; ++r) {
     y[r] = y[r] * factor * weights.row_scales[first + r] +
            (weights.bias != nullptr ? weights.bias[first + r] : 0);
@@ -66,21 +66,21 @@ void finish_strip(const GemmStep& step, int expert, int first_row, int slot, Str
     });
   }
   for (int r = 0; r < count; ++r) {
-    store_float(step.out, stored, slot * step.out_stride + column + r, y[r]);
+    store_float(step.out, stored, out_row * step.out_stride + column + r, y[r]);
   }
 }
 
 void run_strips(const GemmStep& step, const TokenTile& tile, int first_row, int end_row) {
   std::array<const float*, kTileTokens> x{};
   for (int token = 0; token < tile.count; ++token) {
-    x[token] = static_cast<const float*>(step.x) + step.x_offset(step.slot(tile, token));
+    x[token] = static_cast<const float*>(step.x) + step.x_row(tile.first + token) * step.x_stride;
   }
   std::array<StripSums, kTileTokens> sums{};
   for (int row = first_row; row < end_row; row += kStripRows) {
     multiply_strip(step.weights, tile.expert, row, step.inputs, std::span(x).first(tile.count),
                    sums.data());
     for (int token = 0; token < tile.count; ++token) {
-      finish_strip(step, tile.expert, row, step.slot(tile, token), sums[token]);
+      finish_strip(step, tile.expert, row, tile.first + token, sums[token]);
     }
   }
 }
@@ -150,19 +150,21 @@ class CpuBackend final : public Backend {
     for (int slot = 0; slot < schedule.slots; ++slot) {
       if (const int expert = step.routing.expert_of(slot); expert >= 0) ++step.counters[expert];
     }
-    // Each counter becomes its expert's first position.
-    TokenTile* tile = schedule.tiles;
-    for (int expert = 0, position = 0; expert < step.routing.experts; ++expert) {
-      const int count = std::exchange(step.counters[expert], position);
-      for (int done = 0; done < count; done += schedule.tile_tokens) {
-        *tile++ = {expert, position + done, std::min(schedule.tile_tokens, count - done)};
-      }
-      position += count;
+    // Each counter becomes its expert's first row.
+    Tally tally;
+    for (int expert = 0; expert < step.routing.experts; ++expert) {
+      const int count = std::exchange(step.counters[expert], tally.rows);
+      schedule.cut({expert, tally.rows, count}, schedule.tiles + tally.tiles);
+      tally.tiles += schedule.tiles_for(count);
+      tally.rows += count;
     }
-    std::fill(tile, schedule.tiles + schedule.tile_count, TokenTile{});
+    *schedule.tally = tally;
+    std::fill(schedule.tiles + tally.tiles, schedule.tiles + schedule.tile_count, TokenTile{});
     for (int slot = 0; slot < schedule.slots; ++slot) {
       const int expert = step.routing.expert_of(slot);
-      if (expert >= 0) schedule.sorted_slots[step.counters[expert]++] = slot;
+      const int row = expert >= 0 ? step.counters[expert]++ : -1;
+      schedule.row_of_slot[slot] = row;
+      if (row >= 0) schedule.slot_of_row[row] = slot;
     }
   }
 
@@ -180,6 +182,12 @@ class CpuBackend final : public Backend {
     }
   }
 
+  void run(const GemmStep& up, const GemmStep& down, const Launch& launch,
+           const Queue& queue) const override {
+    run(up, launch, queue);
+    run(down, launch, queue);
+  }
+
   void run(const SumStep& step, const Queue& /*queue*/) const override {
     constexpr int kColumns = 256;
     const Routing& routing = step.routing;
@@ -189,9 +197,11 @@ class CpuBackend final : public Backend {
         const int count = std::min(kColumns, step.columns - first);
         std::array<float, kColumns> total{};
         for (int slot = token * routing.top_k; slot < (token + 1) * routing.top_k; ++slot) {
-          if (routing.expert_of(slot) < 0) continue;
+          const int64_t row = step.row(slot);
+          if (row < 0) continue;
           const float weight = step.weighted ? router_weight(routing, slot) : 1;
-          const float* partial = step.partials + int64_t{slot} * step.columns + first;
+          const float* partial =
+              static_cast<const float*>(step.partials) + row * step.columns + first;
           for (int i = 0; i < count; ++i) total[i] += weight * partial[i];
         }
         for (int i = 0; i < count; ++i) {

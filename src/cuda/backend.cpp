@@ -8,6 +8,8 @@
 
 #include "cuda/images.h"
 #include "cuda/runtime.h"
+#include "cuda/sm80/launch.h"
+#include "cuda/sm90/experts/launch.h"
 #include "cuda/sm90/launch.h"
 #include "plan/cost.h"
 #include "plan/planner.h"
@@ -15,11 +17,17 @@
 namespace anyfp4::core {
 namespace {
 
-const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) {
+const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype,
+                      bool with_sum = false) {
   const bool tiled = weights.layout == Layout::kTiled;
   const auto of_block = [&]<int kBlock>() {
     if constexpr (ANYFP4_WITH_SM90) {
       if (kernel.family == Family::kWgmma) return wgmma_entries<kBlock>;
+      if (kernel.family == Family::kExperts) return experts_entries<kBlock>;
+    }
+    if (with_sum) {
+      return tiled ? down_and_sum_entries<TiledLayout, kBlock>
+                   : down_and_sum_entries<BlackwellLayout, kBlock>;
     }
     return tiled ? gemm_entries<TiledLayout, kBlock> : gemm_entries<BlackwellLayout, kBlock>;
   };
@@ -28,11 +36,11 @@ const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) 
   return entries(dtype)[&kernel - kKernels.data()];
 }
 
-// A grid of x by at least `rest` blocks; y alone ends at 65535.
-dim3 grid_of(int64_t x, int64_t rest) {
-  const int64_t z = ceil_div(rest, 65535);
-  return {static_cast<unsigned>(x), static_cast<unsigned>(ceil_div(rest, z)),
-          static_cast<unsigned>(z)};
+// Where each expert has about one tile, its tiles share nothing with their neighbours.
+int tiles_in_group(const GemmStep& step, const Kernel& kernel) {
+  const int tiles = step.schedule.tile_count;
+  const int sharing = step.stage == Stage::kLinear ? tiles : tiles / step.routing.experts;
+  return ceil_div(tiles, ceil_div(tiles, std::clamp(sharing, 1, most_tiles_in_group(kernel))));
 }
 
 size_t extent(const ByteMatrix& matrix, int64_t rows, int64_t columns) {
@@ -68,6 +76,7 @@ class GpuBackend final : public Backend {
     // Code built for an older GPU lacks the wait that dependent launch relies on.
     const DeviceScope scope(index_);
     has_dependent_launch_ = load(sort_entry()).ptxVersion >= 90;
+    load(count_entry());
     // Routing has no layer to load it ahead of a call; see prepare().
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16, Dtype::kFp32}) load(route_entry(dtype));
   }
@@ -137,10 +146,15 @@ class GpuBackend final : public Backend {
     const DeviceScope scope(index_);
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
       load(input_entry(dtype));
-      load(sum_entry(dtype));
+      for (const Partials form : {Partials::kFp32, Partials::kPairedFp32, Partials::kBf16}) {
+        load(sum_entry(dtype, form));
+      }
       for (const Kernel& kernel : kKernels) {
         if (device_refusal(kernel, weights.layout, device_) != nullptr) continue;
         load(entry_for(kernel, weights, dtype), shared_limit(kernel));
+        if (kernel.family == Family::kPerSlot) {
+          load(entry_for(kernel, weights, dtype, true), shared_limit(kernel));
+        }
         if (kernel.is_fp8())
           load(quantize_entry(dtype, weights.geometry.block), spare_to_quantize(1));
       }
@@ -166,39 +180,60 @@ class GpuBackend final : public Backend {
   }
 
   void run(const SortStep& step, const Queue& queue) const override {
+    const int blocks = sort_blocks(step.schedule.slots, step.routing.experts);
     const int work = std::max(step.schedule.slots, step.routing.experts);
-    launch(sort_entry(), step, 1, std::min(round_up(work, 32), kSortThreads), 0, queue);
+    const int threads = std::min(round_up(work, 32), kSortThreads);
+    if (blocks > 1) launch(count_entry(), step, blocks, threads, 0, queue);
+    launch(sort_entry(), step, blocks, threads, 0, queue);
   }
 
   void run(const GemmStep& step, const Launch& shape, const Queue& queue) const override {
-    // Where each expert has about one tile, its tiles share nothing with their neighbours.
+    const Family family = shape.kernel->family;
+    if (family == Family::kExperts) return run_experts({&step, 1}, shape, queue);
+    const DeviceScope scope(index_);
     const int tiles = step.schedule.tile_count;
-    const int sharing = step.stage == Stage::kLinear ? tiles : tiles / step.routing.experts;
-    const int group = ceil_div(
-        tiles, ceil_div(tiles, std::clamp(sharing, 1, most_tiles_in_group(*shape.kernel))));
-    const int64_t row_blocks = shape.row_blocks(step.rows());
-    const void* entry = entry_for(*shape.kernel, step.weights, step.dtype);
+    const int group = tiles_in_group(step, *shape.kernel);
+    const void* entry =
+        entry_for(*shape.kernel, step.weights, step.dtype, step.stage == Stage::kExpertsDownAndSum);
     const int shared = shared_bytes(shape, step.schedule.tile_tokens) + shape.spare_shared_bytes;
-    if (shape.kernel->family != Family::kWgmma) {
-      return launch(entry, GemmParams(step, group),
-                    grid_of(row_blocks * group, ceil_div(tiles, group)),
-                    dim3(32, shape.k_warps, shape.row_warps), shared, queue);
+    if (family != Family::kWgmma) {
+      return launch(scope, entry, portable_params(step, shape, group),
+                    portable_grid(step, shape, group), dim3(32, shape.k_warps, shape.row_warps),
+                    shared, queue, shape.k_blocks);
     }
     // Parts of K are added up where the next tile's loads would go, so there is no next tile.
-    const int64_t work = row_blocks * tiles;
+    const int64_t work = shape.row_blocks(step.rows()) * tiles;
     const dim3 grid(shape.k_blocks * shape.k_warps > 1 ? work * shape.k_blocks
                                                        : std::min<int64_t>(work, device_.sm_count));
-    const DeviceScope scope(index_);
-    launch(entry, wgmma_params(shape, step, group), grid, dim3(32, shape.threads() / 32), shared,
-           queue, shape.k_blocks);
+    scope.bind_context();
+    launch(scope, entry, wgmma_params(shape, step, group), grid, dim3(32, shape.threads() / 32),
+           shared, queue, shape.k_blocks);
+  }
+
+  void run(const GemmStep& up, const GemmStep& down, const Launch& shape,
+           const Queue& queue) const override {
+    run_experts(std::array{up, down}, shape, queue);
   }
 
   void run(const SumStep& step, const Queue& queue) const override {
-    launch(sum_entry(step.dtype), step, grid_of(step.tokens, ceil_div(step.columns, kSumColumns)),
-           kSumThreads, 0, queue);
+    launch(sum_entry(step.dtype, step.form), step,
+           grid_of(step.tokens, ceil_div(step.columns, sum_columns(step.form))), kSumThreads, 0,
+           queue);
   }
 
  private:
+  void run_experts(std::span<const GemmStep> steps, const Launch& shape, const Queue& queue) const {
+    const GemmStep& first = steps.front();
+    const DeviceScope scope(index_);
+    scope.bind_context();
+    const ExpertsParams params =
+        experts_params(shape, steps, tiles_in_group(first, *shape.kernel), device_.sm_count);
+    const int64_t jobs = int64_t{first.schedule.tile_count} * params.order.jobs(1);
+    launch(scope, entry_for(*shape.kernel, first.weights, first.dtype), params,
+           std::min<int64_t>(jobs, device_.sm_count), dim3(32, shape.threads() / 32),
+           kHopperSharedBytes, queue);
+  }
+
   static cudaFuncAttributes load(const void* entry) {
     cudaFuncAttributes attributes{};
     check_cuda(cudaFuncGetAttributes(&attributes, entry), "loading a kernel");
@@ -230,8 +265,13 @@ class GpuBackend final : public Backend {
 
   template <typename Params>
   void launch(const void* entry, const Params& params, dim3 grid, dim3 block, size_t shared,
-              const Queue& queue, unsigned cluster = 1) const {
-    const DeviceScope scope(index_);
+              const Queue& queue) const {
+    launch(DeviceScope(index_), entry, params, grid, block, shared, queue);
+  }
+
+  template <typename Params>
+  void launch(const DeviceScope& /*scope*/, const void* entry, const Params& params, dim3 grid,
+              dim3 block, size_t shared, const Queue& queue, unsigned cluster = 1) const {
     std::array<cudaLaunchAttribute, 2> attributes{};
     unsigned count = 0;
     if (has_dependent_launch_ && queue.dependent_launch) {

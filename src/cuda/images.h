@@ -13,8 +13,11 @@ namespace anyfp4::core {
 // group's tiles for each block of rows in turn, and y and z number the groups. The blocks that run
 // together then share both weights and x in L2.
 struct GemmParams {
-  GemmParams(const GemmStep& step, int group_tiles)
-      : gemm(step), group(group_tiles), reciprocal(ceil_div(uint64_t{1} << 32, group_tiles)) {}
+  GemmParams(const GemmStep& step, int group_tiles, int cluster_blocks)
+      : gemm(step),
+        group(group_tiles),
+        k_blocks(cluster_blocks),
+        reciprocal(ceil_div(uint64_t{1} << 32, group_tiles)) {}
 
   // Exact while a group has at most 8 tiles, as there are under 2^29 blocks along x.
   constexpr int row_block(uint32_t block) const {
@@ -26,7 +29,12 @@ struct GemmParams {
 
   GemmStep gemm;
   int group;
+  int k_blocks;
   uint64_t reciprocal;
+
+  // The per-slot kernel: a warp's piece of the down weights, and how much of it to prefetch.
+  uint32_t prefetch_stride = 0;
+  uint32_t prefetch_bytes = 0;
 };
 
 // In the order of kKernels; null for a kernel of another kind.
@@ -34,6 +42,10 @@ using GemmEntries = std::array<const void*, kKernels.size()>;
 
 template <typename L, int kBlock>
 const GemmEntries& gemm_entries(Dtype dtype);
+
+// The same for Stage::kExpertsDownAndSum.
+template <typename L, int kBlock>
+const GemmEntries& down_and_sum_entries(Dtype dtype);
 
 // Takes a RouteStep. Blocks are (32, kRouteTokens).
 constexpr int kRouteTokens = 4;
@@ -48,14 +60,16 @@ constexpr int kQuantizeThreads = 512;
 constexpr int kQuantizeSharedBytes = kQuantizeThreads / 4 * (kFp8GroupColumns + 16) + 64;
 const void* quantize_entry(Dtype dtype, int block);
 
-// Takes a SortStep. One block of whole warps, up to kSortThreads.
+// Both take a SortStep, in sort_blocks() blocks of whole warps, up to kSortThreads. If there are
+// several, they count first.
 constexpr int kSortThreads = 1024;
+const void* count_entry();
 const void* sort_entry();
 
-// Takes a SumStep. One block to kSumColumns columns of a token, tokens along x.
+// Takes a SumStep. One block to sum_columns() columns of a token, tokens along x.
 constexpr int kSumThreads = 128;
-constexpr int kSumColumns = 4 * kSumThreads;
-const void* sum_entry(Dtype dtype);
+constexpr int sum_columns(Partials form) { return (form == Partials::kBf16 ? 8 : 4) * kSumThreads; }
+const void* sum_entry(Dtype dtype, Partials form);
 
 // Takes a PackJob and a PackReport*. One warp to a row.
 constexpr int kPackThreads = 128;

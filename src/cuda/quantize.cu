@@ -13,13 +13,14 @@ template <typename T>
 struct alignas(16) ChunkOf {
   ptx::Pair<T> pairs[kChunkColumns / 2];
 
-  // Columns past the row's end, which is a multiple of 16, are zeros.
+  // Columns past the row's end, which is a multiple of 16, are zeros. Beside a sort this comes
+  // before the wait that clears L1 of stale lines, so it reads L2.
   __device__ void load(const T* row, int first, int columns) {
 #pragma unroll
     for (int i = 0; i < kChunkColumns / 8; ++i) {
       const int column = first + 8 * i;
       reinterpret_cast<uint4*>(pairs)[i] =
-          column < columns ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
+          column < columns ? __ldcg(reinterpret_cast<const uint4*>(row + column)) : uint4{};
     }
   }
 
@@ -51,14 +52,12 @@ __device__ float largest_in_row(float own) {
 
 // A block has several rows only if each has just one warp.
 template <typename T, int kBlock>
-__global__ void __launch_bounds__(kQuantizeThreads)
-    quantize(const __grid_constant__ QuantizeStep step) {
+__device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   // The reordering goes through here. Padding puts a warp's eight groups in different banks.
   __shared__ __align__(16) uint8_t groups[kQuantizeThreads / 4][kFp8GroupColumns + 16];
   static_assert(sizeof(groups) <= kQuantizeSharedBytes);
-  ptx::follow_previous_kernel();
   const int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
-  if (row >= step.rows) return;
+  if (row >= (step.tally != nullptr ? read_routing(&step.tally->rows) : step.rows)) return;
   const T* x = static_cast<const T*>(step.x) + row * step.x_stride;
   const auto row_bytes = static_cast<int>(fp8_row_bytes(step.columns));
   const int own = threadIdx.x * kChunkColumns;
@@ -101,6 +100,14 @@ __global__ void __launch_bounds__(kQuantizeThreads)
     }
     __syncwarp();
   }
+}
+
+template <typename T, int kBlock>
+__global__ void __launch_bounds__(kQuantizeThreads)
+    quantize(const __grid_constant__ QuantizeStep step) {
+  if (!step.follows_sort) ptx::follow_previous_kernel();
+  quantize_row<T, kBlock>(step);
+  if (step.follows_sort) ptx::follow_previous_kernel();
 }
 
 template <typename T>

@@ -20,46 +20,73 @@ __global__ void scale_input(const __grid_constant__ InputStep step) {
   }
 }
 
-// A lane looks up one slot of each batch for its warp. Routing is older than the down GEMM, so the
-// first look-up overlaps it.
-template <typename T>
+// A lane looks up one slot of each batch for its warp. Routing and the sort are older than the down
+// GEMM, so the first look-up overlaps it.
+template <typename T, Partials kForm>
 __global__ void sum_slots(const __grid_constant__ SumStep step) {
-  constexpr int kBatch = 16;  // loads in flight
+  constexpr int kBatch = 12;  // loads in flight
+  constexpr int kColumns = sum_columns(kForm) / kSumThreads;
+  using Partial = std::conditional_t<kForm == Partials::kBf16, Bf16, float>;
   const Routing& routing = step.routing;
   const int first_slot = blockIdx.x * routing.top_k;
-  const int column = (blockIdx.y + blockIdx.z * gridDim.y) * kSumColumns + 4 * threadIdx.x;
-  Quad total{};
+  int column = (blockIdx.y + blockIdx.z * gridDim.y) * sum_columns(kForm) + kColumns * threadIdx.x;
+  const Partial* partials = static_cast<const Partial*>(step.partials) + column;
+  Quad totals[kColumns / 4] = {};
   for (int first = 0; first < routing.top_k; first += kBatch) {
-    const int choice = first + threadIdx.x % kBatch;
-    const bool filled = choice < routing.top_k && routing.expert_of(first_slot + choice) >= 0;
-    const float weight = !filled         ? 0
-                         : step.weighted ? router_weight(routing, first_slot + choice)
-                                         : 1;
-    const uint32_t filled_mask = __ballot_sync(~0U, filled);
+    const int choice = first + threadIdx.x % 32;
+    const int slot = first_slot + min(choice, routing.top_k - 1);
+    const int row = choice < routing.top_k ? step.row(slot) : -1;
+    const float given = step.weighted ? router_weight(routing, slot) : 1;
+    const float weight = row >= 0 ? given : 0;
     ptx::follow_previous_kernel();
 
-    Quad partials[kBatch];
+    uint4 loaded[kBatch];
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      const int64_t index = int64_t{first_slot + first + j} * step.columns + column;
-      const bool wanted = (filled_mask >> j & 1) != 0 && column < step.columns;
-      partials[j] = wanted ? load_quad(step.partials + index) : Quad{};
+      const int64_t row_j = __shfl_sync(~0U, row, j);
+      loaded[j] = row_j >= 0 && column < step.columns
+                      ? __ldcs(reinterpret_cast<const uint4*>(partials + row_j * step.columns))
+                      : uint4{};
     }
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
       const float weight_j = __shfl_sync(~0U, weight, j);
+      const auto* values = reinterpret_cast<const Partial*>(&loaded[j]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total[i] = fmaf(weight_j, partials[j][i], total[i]);
+      for (int i = 0; i < kColumns; ++i) {
+        totals[i / 4][i % 4] = fmaf(weight_j, static_cast<float>(values[i]), totals[i / 4][i % 4]);
+      }
     }
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) total[i] *= step.scale;
-  T* out = static_cast<T*>(step.out) + blockIdx.x * step.out_stride + column;
-  if (takes_quads(out, step.out_stride, step.columns - column)) {
-    store_quad(out, total);
-  } else {
-    store_singly(out, total, step.columns - column);
+  if constexpr (kForm == Partials::kPairedFp32) {
+    // Lanes 0 and 1 have columns (0, 8, 1, 9) and (2, 10, 3, 11), and trade for 0 to 3 and 8 to 11.
+    const bool odd = threadIdx.x % 2 == 1;
+    const Quad own = totals[0];
+    const float a = __shfl_xor_sync(~0U, odd ? own[0] : own[1], 1);
+    const float b = __shfl_xor_sync(~0U, odd ? own[2] : own[3], 1);
+    totals[0] = odd ? Quad{a, b, own[1], own[3]} : Quad{own[0], own[2], a, b};
+    column = column / 16 * 16 + (odd ? 8 : 0) + threadIdx.x / 2 % 2 * 4;
   }
+#pragma unroll
+  for (Quad& total : totals) {
+#pragma unroll
+    for (float& value : total) value *= step.scale;
+    T* out = static_cast<T*>(step.out) + blockIdx.x * step.out_stride + column;
+    if (takes_quads(out, step.out_stride, step.columns - column)) {
+      store_quad(out, total);
+    } else {
+      store_singly(out, total, step.columns - column);
+    }
+    column += 4;
+  }
+}
+
+template <typename T>
+const void* sum_entry_of(Partials form) {
+  return reinterpret_cast<const void*>(form == Partials::kFp32 ? sum_slots<T, Partials::kFp32>
+                                       : form == Partials::kBf16
+                                           ? sum_slots<T, Partials::kBf16>
+                                           : sum_slots<T, Partials::kPairedFp32>);
 }
 
 }  // namespace
@@ -69,8 +96,8 @@ const void* input_entry(Dtype dtype) {
                                                              : scale_input<Fp16>);
 }
 
-const void* sum_entry(Dtype dtype) {
-  return reinterpret_cast<const void*>(dtype == Dtype::kBf16 ? sum_slots<Bf16> : sum_slots<Fp16>);
+const void* sum_entry(Dtype dtype, Partials form) {
+  return dtype == Dtype::kBf16 ? sum_entry_of<Bf16>(form) : sum_entry_of<Fp16>(form);
 }
 
 }  // namespace anyfp4::core

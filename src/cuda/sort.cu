@@ -1,15 +1,13 @@
-// Groups an MoE's slots by expert and cuts each group into token tiles: a counting sort in one
-// block. One launch is what a small batch wants, and beside a large batch's GEMMs it is still
-// short. The order within an expert varies from run to run, and no result depends on it.
+// Groups an MoE's slots by expert and cuts each group into token tiles: a counting sort. Each block
+// takes a run of slots. Where there are several blocks, a launch of its own counts them first, so
+// that no block waits for another. The order within an expert varies from run to run, and no result
+// depends on it.
 
 #include "cuda/images.h"
 #include "cuda/ptx/grid.cuh"
 
 namespace anyfp4::core {
 namespace {
-
-// Layers with more experts count in the workspace.
-constexpr int kSharedCounters = 2048;
 
 struct Counts {
   int slots;
@@ -46,62 +44,92 @@ __device__ Counts block_prefix_sum(Counts own, Counts& total) {
   return before + in_warp;
 }
 
-// Calls visit(slot, expert) for this thread's filled slots, with several loads in flight.
+// Calls visit(slot, expert) for this thread's slots, with several loads in flight.
 template <typename Visitor>
 __device__ void for_each_slot(const SortStep& step, Visitor visit) {
-  constexpr int kBatch = 8;
-  for (int first = threadIdx.x; first < step.schedule.slots; first += kBatch * blockDim.x) {
+  constexpr int kBatch = 4;
+  const int run = ceil_div(step.schedule.slots, static_cast<int>(gridDim.x));
+  const int end = min(run * (blockIdx.x + 1), step.schedule.slots);
+  for (int first = run * blockIdx.x + threadIdx.x; first < end; first += kBatch * blockDim.x) {
     int experts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int slot = first + i * blockDim.x;
-      experts[i] = slot < step.schedule.slots ? step.routing.expert_of(slot) : -1;
+      experts[i] = step.routing.expert_of(min(first + i * blockDim.x, end - 1));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (experts[i] >= 0) visit(first + i * blockDim.x, experts[i]);
+      if (first + i * blockDim.x < end) visit(first + i * blockDim.x, experts[i]);
     }
+  }
+}
+
+__device__ __forceinline__ void count_own(const SortStep& step, int* counters) {
+  for (int expert = threadIdx.x; expert < step.routing.experts; expert += blockDim.x) {
+    counters[expert] = 0;
+  }
+  __syncthreads();
+  for_each_slot(step, [&](int, int expert) {
+    if (expert >= 0) atomicAdd(&counters[expert], 1);
+  });
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kSortThreads) count(const __grid_constant__ SortStep step) {
+  __shared__ int counters[kMostSharedCounters];
+  ptx::follow_previous_kernel();
+  count_own(step, counters);
+  for (int expert = threadIdx.x; expert < step.routing.experts; expert += blockDim.x) {
+    step.counters[blockIdx.x * step.routing.experts + expert] = counters[expert];
   }
 }
 
 __device__ __forceinline__ void sort_with(const SortStep& step, int* counters) {
   const Schedule& schedule = step.schedule;
   const int experts = step.routing.experts;
-  for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) counters[expert] = 0;
-  __syncthreads();
-  for_each_slot(step, [&](int, int expert) { atomicAdd(&counters[expert], 1); });
-  __syncthreads();
+  if (gridDim.x == 1) count_own(step, counters);
 
-  // Each counter becomes its expert's first position.
+  // Each counter becomes the first of this block's rows for its expert.
   Counts done{};
   for (int first = 0; first < experts; first += blockDim.x) {
     const int expert = first + threadIdx.x;
-    const int count = expert < experts ? counters[expert] : 0;
-    const Counts own{count, ceil_div(count, schedule.tile_tokens)};
+    int rows = 0;
+    int of_earlier_blocks = 0;
+    if (expert < experts && gridDim.x == 1) {
+      rows = counters[expert];
+    } else if (expert < experts) {
+#pragma unroll 16
+      for (int block = 0; block < gridDim.x; ++block) {
+        if (block == blockIdx.x) of_earlier_blocks = rows;
+        rows += step.counters[block * experts + expert];
+      }
+    }
+    const Counts own{rows, schedule.tiles_for(rows)};
     Counts total;
     const Counts end = done + block_prefix_sum(own, total);
     done = done + total;
-    if (expert < experts) counters[expert] = end.slots - count;
-    for (int i = 0; i < own.tiles; ++i) {
-      const int offset = i * schedule.tile_tokens;
-      schedule.tiles[end.tiles - own.tiles + i] = {expert, end.slots - count + offset,
-                                                   min(schedule.tile_tokens, count - offset)};
+    if (expert < experts) counters[expert] = end.slots - rows + of_earlier_blocks;
+    if (expert % gridDim.x == blockIdx.x) {
+      schedule.cut({expert, end.slots - rows, rows}, schedule.tiles + end.tiles - own.tiles);
     }
   }
-  for (int tile = done.tiles + threadIdx.x; tile < schedule.tile_count; tile += blockDim.x) {
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+  if (thread == 0) *schedule.tally = {done.tiles, done.slots};
+  for (int tile = done.tiles + thread; tile < schedule.tile_count; tile += gridDim.x * blockDim.x) {
     schedule.tiles[tile] = {};
   }
   __syncthreads();
   for_each_slot(step, [&](int slot, int expert) {
-    schedule.sorted_slots[atomicAdd(&counters[expert], 1)] = slot;
+    const int row = expert >= 0 ? atomicAdd(&counters[expert], 1) : -1;
+    schedule.row_of_slot[slot] = row;
+    if (row >= 0) schedule.slot_of_row[row] = slot;
   });
 }
 
 __global__ void __launch_bounds__(kSortThreads) sort(const __grid_constant__ SortStep step) {
-  __shared__ int counters[kSharedCounters];
+  __shared__ int counters[kMostSharedCounters];
   ptx::follow_previous_kernel();
   // Two calls, so that the usual one is compiled with shared-memory atomics.
-  if (step.routing.experts <= kSharedCounters) {
+  if (step.routing.experts <= kMostSharedCounters) {
     sort_with(step, counters);
   } else {
     sort_with(step, step.counters);
@@ -110,6 +138,7 @@ __global__ void __launch_bounds__(kSortThreads) sort(const __grid_constant__ Sor
 
 }  // namespace
 
+const void* count_entry() { return reinterpret_cast<const void*>(count); }
 const void* sort_entry() { return reinterpret_cast<const void*>(sort); }
 
 }  // namespace anyfp4::core

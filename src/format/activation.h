@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "base/math.h"
 
@@ -39,29 +40,49 @@ struct Activation {
   constexpr bool gated() const { return kind != ActivationKind::kRelu2; }
 
   // Calls `use` with a function of (gate, up), so that a loop inside it has no branch.
-  // Comparisons, unlike fmin and fmax, let a NaN through.
   template <typename User>
   ANYFP4_HOST_DEVICE void visit(User use) const {
     if (kind == ActivationKind::kRelu2) {
-      use([](float /*gate*/, float up) { return up < 0 ? 0 : up * up; });
+      use([](float /*gate*/, float up) {
+        const float positive = at_least(up, 0);
+        return positive * positive;
+      });
     } else if (kind == ActivationKind::kSitu) {
       use([this](float gate, float up) {
-        return soft_limit(gate, beta) * sigmoid(gate) * soft_limit(up, linear_beta);
+        return soft_limit(gate, beta) * sigmoid(gate, 1) * soft_limit(up, linear_beta);
       });
+    } else if (limit == INFINITY && cubic == 0 && up_offset == 0) {
+      use([this](float gate, float up) { return gate * sigmoid(gate, alpha) * up; });
     } else {
       use([this](float gate, float up) {
-        const float g = gate > limit ? limit : gate;
-        const float u = up > limit ? limit : up < -limit ? -limit : up;
-        return g * sigmoid(g * (alpha + cubic * g * g)) * (u + up_offset);
+        const float g = at_most(gate, limit);
+        const float u = at_least(at_most(up, limit), -limit);
+        return g * sigmoid(g, alpha + cubic * g * g) * (u + up_offset);
       });
     }
   }
 
+  // at_most() and at_least(), unlike fmin and fmax, let a NaN through.
 #ifdef __CUDA_ARCH__
-  __device__ static float sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
+  // Written in C, each of these comes with branches or extra steps that triple an epilogue's time.
+  __device__ static float at_most(float z, float limit) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(limit));
+    return z;
+  }
+  __device__ static float at_least(float z, float limit) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(limit));
+    return z;
+  }
+  __device__ static float sigmoid(float z, float slope) {
+    z *= slope * -std::numbers::log2e_v<float>;
+    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(z));
+    return z;
+  }
   __device__ static float soft_limit(float z, float to) { return to * tanhf(__fdividef(z, to)); }
 #else
-  static float sigmoid(float z) { return 1 / (1 + std::exp(-z)); }
+  static float at_most(float z, float limit) { return z > limit ? limit : z; }
+  static float at_least(float z, float limit) { return z < limit ? limit : z; }
+  static float sigmoid(float z, float slope) { return 1 / (1 + std::exp(-z * slope)); }
   static float soft_limit(float z, float to) { return to * std::tanh(z / to); }
 #endif
 };

@@ -6,6 +6,7 @@
 #include <map>
 #include <numbers>
 
+#include "format/fp8.h"
 #include "format/numbers.h"
 #include "format/reference_fp8.h"
 
@@ -140,7 +141,11 @@ Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Rows
     }
     hidden.append(std::move(row), 1, static_scale);
   }
-  return project(down, expert, hidden);
+  Values outputs = project(down, expert, hidden);
+  if (has_bf16_partials(inputs.fp8 ? Precision::kA8 : Precision::kA16, dtype)) {
+    for (Bounded& y : outputs) y = as_input(Dtype::kBf16, y, 1);
+  }
+  return outputs;
 }
 
 Expected as_output(Dtype dtype, const Values& values) {

@@ -31,21 +31,26 @@ Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const
   // Numbers the experts in the order of their first use.
   std::vector<int64_t> rank(experts, -1);
   int64_t touched = problem.is_moe() ? 0 : 1;
+  int64_t empty_slots = 0;
   for (const int64_t id : inputs.ids) {
-    if (rank[id] < 0) rank[id] = touched++;
+    if (id >= experts) {
+      ++empty_slots;
+    } else if (rank[id] < 0) {
+      rank[id] = touched++;
+    }
   }
   bytes_ = static_cast<double>(touched * problem.stored_bytes() +
                                inputs.tokens * (spec.inputs() + spec.outputs()) *
                                    bytes_of(inputs.dtype));
-  flops_ =
-      2 * static_cast<double>(problem.tokens) * static_cast<double>(problem.products_per_token());
+  flops_ = 2 * static_cast<double>(problem.slots() - empty_slots) *
+           static_cast<double>(problem.products_per_token() / problem.top_k);
 
   // About a millisecond of an H100, so that starting the graph doesn't count, in whole rounds.
   const double calls = std::clamp(std::min(3e9 / bytes_, 5e11 / flops_), 2.0, 256.0);
   calls_ = round_up(static_cast<int64_t>(calls), std::ssize(copies));
   for (int64_t round = 0; problem.is_moe() && round < calls_ / std::ssize(copies); ++round) {
     std::vector<int64_t> ids = inputs.ids;
-    for (int64_t& id : ids) id = (rank[id] + round * touched) % experts;
+    for (int64_t& id : ids) id = id >= experts ? id : (rank[id] + round * touched) % experts;
     routings_.push_back(upload(copies.front().backend(), ids, inputs.ids_dtype));
   }
 }

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(128 * kWarpgroups) multiply(float* memory) {
   for (int step = 0; step < kSteps; ++step) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int mma = 0; mma < 4; ++mma) ptx::wgmma<T>(sums, a, b + 2 * mma);
+    for (int mma = 0; mma < 4; ++mma) ptx::wgmma<T, 256>(sums, a, b + 2 * mma);
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
   }

@@ -75,11 +75,25 @@ std::vector<float> Synthetic::gaussian(int64_t count, Dtype dtype) {
   return values;
 }
 
-std::vector<int64_t> Synthetic::expert_ids(int64_t tokens, int64_t top_k, int64_t experts) {
+std::vector<int64_t> Synthetic::expert_ids(int64_t tokens, int64_t top_k, int64_t experts,
+                                           Spread spread) {
+  if (spread == Spread::kOneExpert) return std::vector<int64_t>(tokens * top_k, experts - 1);
+  if (spread == Spread::kShard) return expert_ids(tokens, top_k, kShards * experts);
   require(top_k <= experts, "top-k {} is more than the {} experts", top_k, experts);
   std::vector<int64_t> deck(experts);
   std::iota(deck.begin(), deck.end(), 0);
   std::vector<int64_t> ids;
+  if (spread == Spread::kZipf) {
+    std::shuffle(deck.begin(), deck.end(), random_);
+    std::vector<double> odds(experts);
+    for (int64_t rank = 0; rank < experts; ++rank) odds[rank] = 1 / static_cast<double>(rank + 1);
+    std::discrete_distribution<int64_t> draw(odds.begin(), odds.end());
+    while (std::ssize(ids) < tokens * top_k) {
+      const int64_t id = deck[draw(random_)];
+      if (std::count(ids.end() - std::ssize(ids) % top_k, ids.end(), id) == 0) ids.push_back(id);
+    }
+    return ids;
+  }
   for (int64_t slot = 0; slot < tokens * top_k; ++slot) {
     const int64_t choice = slot % top_k;
     std::swap(deck[choice], deck[choice + random_() % (experts - choice)]);

@@ -1,6 +1,7 @@
 // Seeded random layers and inputs, for `check`, `bench` and the tests.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <random>
 #include <vector>
@@ -8,6 +9,16 @@
 #include "format/weight.h"
 
 namespace anyfp4::core {
+
+// How tokens choose experts.
+enum class Spread {
+  kUniform,
+  kZipf,       // the n-th most popular expert is drawn 1 / n as often as the first
+  kOneExpert,  // every slot names the same one
+  kShard,      // uniform over kShards times as many, of which this rank has the first
+};
+constexpr auto names_of(Spread) { return std::array{"uniform", "zipf", "one_expert", "shard"}; }
+constexpr int64_t kShards = 8;
 
 // Makes weights, and owns the bytes that they view.
 class Synthetic {
@@ -26,8 +37,9 @@ class Synthetic {
 
   std::vector<float> gaussian(int64_t count, Dtype dtype = Dtype::kFp32);
 
-  // [tokens, top_k], uniform, and distinct within a token.
-  std::vector<int64_t> expert_ids(int64_t tokens, int64_t top_k, int64_t experts);
+  // [tokens, top_k], and distinct within a token unless all are on one expert.
+  std::vector<int64_t> expert_ids(int64_t tokens, int64_t top_k, int64_t experts,
+                                  Spread spread = Spread::kUniform);
 
   // [tokens, top_k], summing to about 1 within a token.
   std::vector<float> expert_weights(int64_t tokens, int64_t top_k, Dtype dtype = Dtype::kFp32);

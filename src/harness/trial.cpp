@@ -1,6 +1,7 @@
 #include "harness/trial.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "format/numbers.h"
 #include "harness/timing.h"
@@ -28,14 +29,19 @@ std::vector<T> take_rows(const std::vector<T>& values, int64_t width,
 }  // namespace
 
 Inputs random_inputs(Synthetic& random, const LayerSpec& spec, int64_t tokens, int64_t top_k,
-                     Dtype dtype) {
+                     Dtype dtype, Spread spread) {
   validate_batch({.tokens = tokens, .top_k = top_k});
   Inputs inputs{
       .tokens = tokens, .dtype = dtype, .x = random.gaussian(tokens * spec.inputs(), dtype)};
   if (spec.down) {
     inputs.top_k = top_k;
-    inputs.ids = random.expert_ids(tokens, top_k, std::ssize(spec.down->experts));
+    const int64_t experts = std::ssize(spec.down->experts);
+    inputs.ids = random.expert_ids(tokens, top_k, experts, spread);
     inputs.weights = random.expert_weights(tokens, top_k);
+    if (spread == Spread::kShard) {
+      inputs.expert_map.assign(kShards * experts, -1);
+      std::iota(inputs.expert_map.begin(), inputs.expert_map.begin() + experts, 0);
+    }
   }
   return inputs;
 }

@@ -26,7 +26,7 @@ struct Inputs {
 };
 
 Inputs random_inputs(Synthetic& random, const LayerSpec& spec, int64_t tokens, int64_t top_k,
-                     Dtype dtype);
+                     Dtype dtype, Spread spread = Spread::kUniform);
 
 Memory upload(const Backend& backend, std::span<const float> values, Dtype dtype);
 Memory upload(const Backend& backend, std::span<const int64_t> values, Dtype dtype);

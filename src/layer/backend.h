@@ -46,6 +46,8 @@ class Backend {
   virtual void run(const QuantizeStep& step, const Queue& queue) const = 0;
   virtual void run(const SortStep& step, const Queue& queue) const = 0;
   virtual void run(const GemmStep& step, const Launch& launch, const Queue& queue) const = 0;
+  virtual void run(const GemmStep& up, const GemmStep& down, const Launch& launch,
+                   const Queue& queue) const = 0;
   virtual void run(const SumStep& step, const Queue& queue) const = 0;
 };
 

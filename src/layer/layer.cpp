@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "format/fp8.h"
 #include "format/names.h"
 #include "layer/arrays.h"
 
@@ -15,6 +16,11 @@ GemmStep gemm_of(const Projection& projection, Stage stage, Dtype dtype) {
           .weights = projection.packed,
           .outputs = static_cast<int>(projection.shape.rows),
           .inputs = static_cast<int>(projection.shape.columns)};
+}
+
+Partials partials_of(const Kernel& kernel, Dtype dtype) {
+  if (has_bf16_partials(kernel.precision, dtype)) return Partials::kBf16;
+  return kernel.family == Family::kExperts ? Partials::kPairedFp32 : Partials::kFp32;
 }
 
 }  // namespace
@@ -63,7 +69,11 @@ size_t Layer::workspace_bytes(int64_t tokens, int64_t top_k) const {
 }
 
 Problem Layer::piece(const Call& call) const {
-  const auto of = [&](int64_t tokens) { return problem(tokens, call.routing.top_k, call.dtype); };
+  const auto of = [&](int64_t tokens) {
+    Problem result = problem(tokens, call.routing.top_k, call.dtype);
+    if (call.routing.expert_map != nullptr) result.routed_experts = call.routing.expert_map_size;
+    return result;
+  };
   if (workspace_bytes(call.tokens, call.routing.top_k) < workspace_limit_) return of(call.tokens);
   int64_t fits = 1;
   for (int64_t too_many = call.tokens + 1; too_many - fits > 1;) {
@@ -146,8 +156,10 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
           .scales = reinterpret_cast<float*>(workspace + layout.fp8_scales),
           .static_scale = projection.static_fp8_scale,
           .rows = gemm.stage == Stage::kExpertsDown ? gemm.schedule.slots : tokens,
+          .tally = gemm.stage == Stage::kExpertsDown ? gemm.schedule.tally : nullptr,
           .columns = gemm.inputs,
           .block = projection.shape.block,
+          .follows_sort = gemm.stage == Stage::kExpertsUp && plan.sorts,
           .dtype = call.dtype};
       backend_->run(quantize, call.queue);
       gemm.x = quantize.out;
@@ -160,9 +172,11 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
   GemmStep first = gemm_of(first_, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
   first.x = call.x;
   first.x_stride = call.x_stride;
-  first.schedule = {.slots = static_cast<int>(batch.slots()),
-                    .tile_tokens = plan.tile_tokens,
-                    .tile_count = static_cast<int>(most_tiles(batch, plan.tile_tokens))};
+  first.schedule = {
+      .slots = static_cast<int>(batch.slots()),
+      .tile_tokens = plan.tile_tokens,
+      .tile_multiple = std::min(plan.first.kernel->token_multiple(), plan.tile_tokens),
+      .tile_count = static_cast<int>(most_tiles(batch, plan.tile_tokens, plan.sorts))};
   if (first_.pre_quant_scale != nullptr || !on_gpu) {
     backend_->run(InputStep{.x = first.x,
                             .x_stride = first.x_stride,
@@ -184,9 +198,11 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
 
   first.routing = call.routing;
   first.routing.experts = static_cast<int>(batch.experts);
-  if (tokens > 1) {
+  if (plan.sorts) {
     first.schedule.tiles = reinterpret_cast<TokenTile*>(workspace + layout.tiles);
-    first.schedule.sorted_slots = reinterpret_cast<int*>(workspace + layout.sorted_slots);
+    first.schedule.slot_of_row = reinterpret_cast<int*>(workspace + layout.slot_of_row);
+    first.schedule.row_of_slot = reinterpret_cast<int*>(workspace + layout.row_of_slot);
+    first.schedule.tally = reinterpret_cast<Tally*>(workspace + layout.tally);
     backend_->run(SortStep{first.routing, first.schedule,
                            reinterpret_cast<int*>(workspace + layout.counters)},
                   call.queue);
@@ -199,18 +215,35 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
   first.activation = moe_.activation;
   first.weights_on_input = moe_.weights_on_input;
   first.out_scale = down_.pre_quant_scale;
-  multiply(first, first_, plan.first);
+  first.down_weights = down.weights.data;
+  first.down_expert_bytes = down.weights.expert_bytes;
 
   down.x = first.out;
   down.x_stride = first.out_stride;
   down.out = workspace + layout.partials;
   down.out_stride = down.outputs;
+  down.partials = partials_of(*plan.down.kernel, call.dtype);
   down.routing = first.routing;
   down.schedule = first.schedule;
-  multiply(down, down_, plan.down);
+  if (plan.fusion == Fusion::kDownAndSum) {
+    down.stage = Stage::kExpertsDownAndSum;
+    down.out = call.out;
+    down.out_stride = call.out_stride;
+    down.weights_on_input = moe_.weights_on_input;
+    down.sum_scale = moe_.routed_scale;
+  }
+  if (plan.fusion == Fusion::kBothGemms) {
+    backend_->run(first, down, plan.first, call.queue);
+  } else {
+    multiply(first, first_, plan.first);
+    multiply(down, down_, plan.down);
+  }
+  if (plan.fusion == Fusion::kDownAndSum) return;
 
   backend_->run(SumStep{.routing = first.routing,
-                        .partials = static_cast<const float*>(down.out),
+                        .row_of_slot = first.schedule.row_of_slot,
+                        .partials = down.out,
+                        .form = down.partials,
                         .weighted = !moe_.weights_on_input,
                         .scale = moe_.routed_scale,
                         .out = call.out,

@@ -5,11 +5,12 @@
 //                              -> [quantize] -> down GEMM -> sum
 //
 // A *slot* is one (token, choice) pair, numbered token * top_k + choice. In a linear layer it is
-// simply a token. Each slot has its own row between the steps and the sum takes them in order, so
-// results don't depend on how the sort arranged an expert's slots.
+// simply a token. Each slot has its own *row* between the steps: its place in the sort or, without
+// one, its number. The sum takes a token's slots in order, so results don't depend on those places.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "format/activation.h"
@@ -48,20 +49,44 @@ struct Routing {
   }
 };
 
-// Up to `tile_tokens` slots of one expert: positions first .. first + count of the sorted list.
-struct TokenTile {
+// Up to `tile_tokens` slots of one expert: rows first .. first + count.
+struct alignas(16) TokenTile {
   int expert = 0;
   int first = 0;
   int count = 0;
+  int finished = 0;  // jobs of the up GEMM, where one launch runs both GEMMs
+};
+
+// What a sort found.
+struct Tally {
+  int tiles = 0;
+  int rows = 0;
+  std::array<uint32_t, 2> tickets{};  // taken by the blocks of the up and the down GEMM
 };
 
 struct Schedule {
   int slots = 0;
   int tile_tokens = 0;
-  int tile_count = 0;  // with routing, an upper bound: the spare tiles are empty
-  // Written by the sort. Null in a linear layer, and for a lone token, whose every slot is a tile.
+  int tile_multiple = 0;  // divides tile_tokens
+  int tile_count = 0;     // with routing, an upper bound: the spare tiles are empty
+
+  // Written by the sort. Without one they are null, and each of an MoE's slots stands for a tile.
   TokenTile* tiles = nullptr;
-  int* sorted_slots = nullptr;
+  int* slot_of_row = nullptr;
+  int* row_of_slot = nullptr;  // -1 for an empty slot
+  Tally* tally = nullptr;
+
+  // An expert has as few tiles as hold its rows, as equal as whole multiples allow.
+  constexpr int tiles_for(int rows) const { return ceil_div(rows, tile_tokens); }
+  constexpr void cut(TokenTile all, TokenTile* to) const {
+    const int multiples = ceil_div(all.count, tile_multiple);
+    for (int count = tiles_for(all.count), i = 0; i < count; ++i) {
+      const int size = (multiples / count + (i < multiples % count ? 1 : 0)) * tile_multiple;
+      to[i] = {all.expert, all.first, std::min(size, all.count)};
+      all.first += size;
+      all.count -= size;
+    }
+  }
 };
 
 // Copies x, times pre_quant_scale if there is one, to the form that the first GEMM reads.
@@ -83,18 +108,40 @@ struct QuantizeStep {
   float* scales = nullptr;
   float static_scale = 0;
   int rows = 0;
+  const Tally* tally = nullptr;  // if there is one, only its rows are filled
   int columns = 0;
-  int block = 16;  // of the weights
+  int block = 16;             // of the weights
+  bool follows_sort = false;  // and so needs nothing from the kernel before it
   Dtype dtype = Dtype::kBf16;
 };
+
+// Up to here, a portable kernel's blocks find their slots sooner than a sort would.
+constexpr int kMostSearchedSlots = 64;
+
+// A sort's blocks count in shared memory, unless there are more experts than this.
+constexpr int kMostSharedCounters = 2048;
+
+// More than one block takes a second launch, which pays from about 4096 slots.
+constexpr int sort_blocks(int64_t slots, int64_t experts) {
+  if (slots <= 4096 || experts > kMostSharedCounters) return 1;
+  return static_cast<int>(std::min<int64_t>(slots / 1024, 32));
+}
 
 struct SortStep {
   Routing routing;
   Schedule schedule;
-  int* counters = nullptr;  // [experts], scratch
+  int* counters = nullptr;  // [sort_blocks(), experts], scratch
 };
 
-enum class Stage { kLinear, kExpertsUp, kExpertsDown };
+// The last is the down GEMM and the sum in one.
+enum class Stage { kLinear, kExpertsUp, kExpertsDown, kExpertsDownAndSum };
+
+// The rows that the down GEMM leaves for the sum.
+enum class Partials {
+  kFp32,
+  kPairedFp32,  // each 16 columns in the order 0, 8, 1, 9, ..., as an MMA's lanes hold them
+  kBf16,        // for BF16 calls that run in FP8, whose own rounding is 16 times as coarse
+};
 
 struct GemmStep {
   Stage stage = Stage::kLinear;
@@ -106,19 +153,30 @@ struct GemmStep {
   const void* x = nullptr;
   int64_t x_stride = 0;
   const float* x_scales = nullptr;  // if x is FP8, one for each of its rows
-  void* out = nullptr;              // one row to a slot; FP32 from the down GEMM
+  void* out = nullptr;              // one row to a slot
   int64_t out_stride = 0;
   Routing routing;
   Schedule schedule;
+  bool weights_on_input = false;
 
   // The up GEMM only.
   Activation activation;
-  bool weights_on_input = false;
   const float* out_scale = nullptr;  // [experts, outputs]: the down projection's pre_quant_scale
+  const uint8_t* down_weights = nullptr;  // to prefetch
+  int64_t down_expert_bytes = 0;
+
+  Partials partials = Partials::kFp32;  // Stage::kExpertsDown only
+  float sum_scale = 1;                  // Stage::kExpertsDownAndSum only
 
   constexpr bool gated() const { return stage == Stage::kExpertsUp && activation.gated(); }
   constexpr int rows() const { return gated() ? 2 * outputs : outputs; }
 
+  // With several tokens and no sort, a block must look through the ids for its tile's slots.
+  constexpr bool searches() const {
+    return stage != Stage::kLinear && schedule.tiles == nullptr && schedule.slots > routing.top_k;
+  }
+
+  // Unless it searches.
   ANYFP4_HOST_DEVICE TokenTile tile(int index) const {
     if (index >= schedule.tile_count) return {};
     if (schedule.tiles != nullptr) {
@@ -133,22 +191,21 @@ struct GemmStep {
     return {0, first, std::min(schedule.tile_tokens, schedule.slots - first)};
   }
 
-  ANYFP4_HOST_DEVICE int slot(const TokenTile& tile, int token) const {
-    const int position = tile.first + token;
-    return schedule.sorted_slots != nullptr ? read_routing(schedule.sorted_slots + position)
-                                            : position;
+  ANYFP4_HOST_DEVICE int slot(int row) const {
+    return schedule.slot_of_row != nullptr ? read_routing(schedule.slot_of_row + row) : row;
   }
 
-  constexpr int x_row(int slot) const {
-    return stage == Stage::kExpertsUp ? slot / routing.top_k : slot;
+  ANYFP4_HOST_DEVICE int x_row(int row) const {
+    return stage == Stage::kExpertsUp ? slot(row) / routing.top_k : row;
   }
-  constexpr int64_t x_offset(int slot) const { return x_row(slot) * x_stride; }
 };
 
-// out[token] = scale * sum over its filled slots of weight * partials[slot]
+// out[token] = scale * sum over its filled slots of weight * the slot's row of partials
 struct SumStep {
   Routing routing;
-  const float* partials = nullptr;
+  const int* row_of_slot = nullptr;  // null without a sort
+  const void* partials = nullptr;
+  Partials form = Partials::kFp32;
   bool weighted = true;
   float scale = 1;
   void* out = nullptr;
@@ -156,6 +213,12 @@ struct SumStep {
   int tokens = 0;
   int columns = 0;
   Dtype dtype = Dtype::kBf16;
+
+  // -1 for an empty slot.
+  ANYFP4_HOST_DEVICE int row(int slot) const {
+    if (row_of_slot != nullptr) return read_routing(row_of_slot + slot);
+    return routing.expert_of(slot) >= 0 ? slot : -1;
+  }
 };
 
 }  // namespace anyfp4::core

@@ -26,10 +26,14 @@ WorkspaceLayout workspace_layout(const Problem& problem, bool on_gpu, bool scale
   }
   if (problem.is_moe()) {
     layout.tiles = take(problem.slots(), sizeof(TokenTile));
-    layout.sorted_slots = take(problem.slots(), sizeof(int));
+    layout.slot_of_row = take(problem.slots(), sizeof(int));
+    layout.row_of_slot = take(problem.slots(), sizeof(int));
+    layout.tally = take(1, sizeof(Tally));
     layout.counters = take(problem.experts, sizeof(int));
     layout.hidden = take(problem.slots() * problem.down.columns, activation_bytes);
     layout.partials = take(problem.slots() * problem.down.rows, sizeof(float));
+    // Several blocks have at most two counters to a slot, and are done before the GEMMs start.
+    if (sort_blocks(problem.slots(), problem.experts) > 1) layout.counters = layout.partials;
   }
   return layout;
 }

@@ -14,7 +14,9 @@ struct WorkspaceLayout {
   size_t fp8_rows = 0;  // the input's, and later the hidden rows
   size_t fp8_scales = 0;
   size_t tiles = 0;
-  size_t sorted_slots = 0;
+  size_t slot_of_row = 0;
+  size_t row_of_slot = 0;
+  size_t tally = 0;
   size_t counters = 0;
   size_t hidden = 0;
   size_t partials = 0;

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "format/fp8.h"
+
 namespace anyfp4::core {
 namespace {
 
@@ -15,6 +17,10 @@ constexpr double kWarpCycles = 120;     // to start and end a warp
 constexpr double kOutputCycles = 15;    // for each sum that a thread passes through the epilogue
 constexpr double kLatencyCycles = 290;  // of a load, which a pipeline divides among its stages
 constexpr double kL2OverMemory = 6;
+// An MoE's blocks look up their tile and their rows before they can load anything.
+constexpr double kGatheredDecode = 1.10;
+constexpr double kGatheredPrefill = 1.12;
+constexpr double kSumPasses = 1.5;  // the rows are read, and half of their writing is hidden
 
 // The driver takes this much shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
@@ -39,11 +45,12 @@ double further_tiles(double mean, int tile_tokens) {
 }  // namespace
 
 Load expected_load(const Problem& problem, int tile_tokens) {
-  const auto slots = static_cast<double>(problem.slots());
   const auto tokens = static_cast<double>(problem.tokens);
-  if (!problem.is_moe()) return {tile_tokens, slots, 1, std::ceil(slots / tile_tokens), tokens};
+  if (!problem.is_moe()) return {tile_tokens, tokens, 1, std::ceil(tokens / tile_tokens), tokens};
   const auto experts = static_cast<double>(problem.experts);
-  const double chosen = std::min(static_cast<double>(problem.top_k) / experts, 1.0);
+  const auto routed = static_cast<double>(std::max(problem.routed_experts, problem.experts));
+  const double slots = static_cast<double>(problem.slots()) * experts / routed;
+  const double chosen = std::min(static_cast<double>(problem.top_k) / routed, 1.0);
   // One token's count is exact, and must not round up to an extra block.
   const double active = problem.tokens == 1 ? slots : experts * (1 - std::pow(1 - chosen, tokens));
   const double further =
@@ -55,6 +62,7 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
                    const Device& device) {
   const Kernel& kernel = *launch.kernel;
   if (kernel.family == Family::kWgmma) return estimate_wgmma_us(launch, shape, load, device);
+  if (kernel.family == Family::kExperts) return estimate_experts_us(launch, shape, load, device);
   const bool decode = kernel.family == Family::kDecode;
   const int step_columns = decode ? kDecodeStepColumns : kPrefillStepColumns;
   const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns * launch.k_warps));
@@ -78,8 +86,22 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
       (load.tiles * weight_bytes + x_bytes) / (kL2OverMemory * device.bytes_per_us);
 
   // The last blocks run with too few others to hide their loads.
-  return kLaunchUs + overlapped(issue_us, overlapped(memory_us, l2_us)) +
-         steps * kLatencyCycles / kernel.stages / kCyclesPerUs;
+  const double us = kLaunchUs + overlapped(issue_us, overlapped(memory_us, l2_us)) +
+                    steps * kLatencyCycles / kernel.stages / kCyclesPerUs;
+  return !load.gathered ? us : us * (decode ? kGatheredDecode : kGatheredPrefill);
+}
+
+double estimate_sum_us(const Kernel& kernel, const Problem& problem, const Load& load,
+                       const Device& device) {
+  const double bytes = load.slots * static_cast<double>(problem.down.rows) *
+                       (has_bf16_partials(kernel.precision, problem.dtype) ? 2 : 4);
+  return kLaunchUs + kSumPasses * bytes / device.bytes_per_us;
+}
+
+double estimate_per_slot_us(const Problem& problem, const Device& device) {
+  const Load load = expected_load(problem, 1);
+  return 2 * kLaunchUs +
+         load.experts * static_cast<double>(problem.stored_bytes()) / device.bytes_per_us;
 }
 
 // With dependent launch, blocks go wherever the previous kernel first leaves room. If an SM holds
@@ -87,7 +109,7 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
 // many: that cost up to 45% on an H100. Holding each to its share avoids it.
 int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,
                        const Device& device) {
-  if (launch.kernel->family == Family::kWgmma) return 0;
+  if (launch.kernel->is_hopper()) return 0;
   const int needed = shared_bytes(launch, load.tile_tokens) + kReservedSharedBytes;
   const int capacity =
       std::min({device.shared_bytes_per_sm / needed, device.threads_per_sm / launch.threads(),

@@ -29,7 +29,17 @@ inline double overlapped(double a, double b) {
 double estimate_us(const Launch& launch, const WeightShape& shape, const Load& load,
                    const Device& device);
 
-// Its part for Hopper's kernels. For FP8 it includes quantizing the input.
+// An MoE's sum, with the writing of its rows.
+double estimate_sum_us(const Kernel& kernel, const Problem& problem, const Load& load,
+                       const Device& device);
+
+// A whole layer.
+double estimate_per_slot_us(const Problem& problem, const Device& device);
+
+// The parts of estimate_us() for Hopper's kernels. For FP8 they include quantizing the input.
+double estimate_quantize_us(const WeightShape& shape, const Load& load);
+double estimate_experts_us(const Launch& launch, const WeightShape& shape, const Load& load,
+                           const Device& device);
 double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const Load& load,
                          const Device& device);
 

@@ -5,7 +5,7 @@
 namespace anyfp4::core {
 namespace {
 
-// All constants are fitted to an H100's times for every kernel and split, on 11 linear and 3 MoE
+// All constants are fitted to an H100's times for every kernel and split, on 11 linear
 // layers at 3 to 8192 tokens.
 
 // One warpgroup's step, in ns.
@@ -28,8 +28,6 @@ constexpr double kWarpgroupUs = 0.18;
 constexpr double kLaterBlockUs = 3.1;  // to follow another on an SM, where blocks have one tile
 constexpr double kClusterBlockUs = 0.11;
 constexpr double kClusterBytesPerUs = 26.6e3;
-constexpr double kExpertTileUs = 0.55;
-constexpr double kExpertTokenUs = 0.0154;  // in a warpgroup's epilogue
 constexpr double kQuantizeUs = 1.3;
 constexpr double kQuantizeValuesPerUs = 1.29e6;
 constexpr double kShareOfMemoryRate = 0.874;
@@ -40,6 +38,10 @@ int usable_sms(const Launch& launch, const Device& device) {
 }
 
 }  // namespace
+
+double estimate_quantize_us(const WeightShape& shape, const Load& load) {
+  return kQuantizeUs + load.input_rows * static_cast<double>(shape.columns) / kQuantizeValuesPerUs;
+}
 
 double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const Load& load,
                          const Device& device) {
@@ -53,8 +55,7 @@ double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const L
                          kernel.row_warps * step_columns(kernel) / 64 * kWeightTileBytes;
   const auto tile_us = [&](int busy) {
     const double own_ns = busy * kernel.k_warps == 1 ? costs.alone + mma_ns : busy * shared_ns;
-    return std::ceil(steps / launch.k_blocks) * std::max(own_ns, step_bytes / kSmBytesPerNs) / 1e3 +
-           (load.gathered ? kExpertTileUs + busy * kExpertTokenUs * load.slots / load.tiles : 0);
+    return std::ceil(steps / launch.k_blocks) * std::max(own_ns, step_bytes / kSmBytesPerNs) / 1e3;
   };
   const auto waves_of = [&](int64_t row_blocks) {
     return std::ceil(static_cast<double>(row_blocks * launch.k_blocks) * load.tiles /
@@ -77,9 +78,8 @@ double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const L
 
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);
-  const double quantize_us =
-      kQuantizeUs + load.input_rows * static_cast<double>(shape.columns) / kQuantizeValuesPerUs;
-  return kLaunchUs + kWarpgroupUs * kernel.warps() / 4 + (kernel.is_fp8() ? quantize_us : 0) +
+  return kLaunchUs + kWarpgroupUs * kernel.warps() / 4 +
+         (kernel.is_fp8() ? estimate_quantize_us(shape, load) : 0) +
          overlapped(busiest_us, memory_us);
 }
 

@@ -41,6 +41,8 @@ const std::vector<Device>& known_gpus() {
 
 }  // namespace
 
+bool Device::has_clusters() const { return capability >= 90 && !image.starts_with("compute_8"); }
+
 Device describe_gpu(int capability, std::string_view built_images) {
   Device device = known_gpus().front();
   for (const Device& known : known_gpus()) {

@@ -20,6 +20,8 @@ struct Device {
   std::string image;           // the code that the device loads
   bool image_is_built = true;  // if not, plans are those of a full build, and nothing can run
 
+  // In its code too: a build for older GPUs can reach a newer one through PTX.
+  bool has_clusters() const;
   bool is_gpu() const { return capability != 0; }
 };
 

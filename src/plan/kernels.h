@@ -10,10 +10,11 @@
 
 namespace anyfp4::core {
 
-enum class Family { kCpu, kDecode, kPrefill, kWgmma, kScalar };
+enum class Family { kCpu, kPerSlot, kDecode, kPrefill, kWgmma, kExperts, kScalar };
 
 // A block computes `tokens` tokens x (row_warps x strips x 16) weight rows, and has k_warps sets of
-// those warps, which share out K. Every kernel serves linear and MoE layers of any size.
+// those warps, which share out K. Every kernel serves layers of any size, and all but the per-slot
+// and experts families serve linear ones as well as MoEs.
 struct Kernel {
   const char* name;
   Family family;
@@ -27,10 +28,21 @@ struct Kernel {
 
   constexpr int warps() const { return row_warps * k_warps; }
   constexpr bool is_fp8() const { return precision == Precision::kA8; }
+  constexpr bool is_hopper() const {
+    return family == Family::kWgmma || family == Family::kExperts;
+  }
+
+  constexpr bool is_for_moe() const {
+    return family == Family::kPerSlot || family == Family::kExperts;
+  }
+
+  // A tile costs as much as if it had the next multiple of this many tokens.
+  constexpr int token_multiple() const { return family == Family::kExperts ? 8 : tokens; }
 };
 
 inline constexpr std::array kKernels = {
     Kernel{"cpu_simd", Family::kCpu, 48, 4, 1, 1, 1, 0},
+    Kernel{"sm80_per_slot", Family::kPerSlot, 1, 1, 2, 0, 0, 64},
     Kernel{"sm80_decode_2", Family::kDecode, 2, 1, 2, 0, 0, 64},
     Kernel{"sm80_decode_8", Family::kDecode, 8, 2, 2, 0, 0, 96},
     Kernel{"sm80_prefill_32x16", Family::kPrefill, 16, 2, 5, 1, 4, 96},
@@ -59,6 +71,10 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_fp8_192x128", Family::kWgmma, 128, 1, 0, 12, 1, 128, Precision::kA8},
     Kernel{"sm90_fp8_128x192", Family::kWgmma, 192, 1, 0, 8, 1, 168, Precision::kA8},
     Kernel{"sm90_fp8_128x256", Family::kWgmma, 256, 1, 0, 8, 1, 168, Precision::kA8},
+    Kernel{"sm90_experts_256x80", Family::kExperts, 80, 1, 0, 16, 1, 96},
+    Kernel{"sm90_experts_192x192", Family::kExperts, 192, 1, 0, 12, 1, 128},
+    Kernel{"sm90_fp8_experts_256x80", Family::kExperts, 80, 1, 0, 16, 1, 96, Precision::kA8},
+    Kernel{"sm90_fp8_experts_192x192", Family::kExperts, 192, 1, 0, 12, 1, 128, Precision::kA8},
     Kernel{"sm80_scalar", Family::kScalar, 8, 1, 1, 1, 8, 128},
 };
 
@@ -70,15 +86,16 @@ struct Launch {
   int row_warps = 1;
   int k_warps = 1;
   int spare_shared_bytes = 0;  // asked for only to keep more blocks off an SM
-  int k_blocks = 1;            // wgmma: the blocks of a cluster, which share out K
+  int k_blocks = 1;            // the blocks of a cluster, which share out K
   int narrow_blocks = 0;       // wgmma: the last blocks of rows leave one warpgroup idle
 
   constexpr int rows() const { return row_warps * kernel->strips * kStripRows; }
   constexpr int64_t row_blocks(int64_t all_rows) const {
     return ceil_div(all_rows + int64_t{narrow_blocks} * kWarpgroupRows, rows());
   }
-  constexpr bool has_producers() const { return kernel->family == Family::kWgmma; }
-  constexpr int threads() const { return (row_warps * k_warps + (has_producers() ? 4 : 0)) * 32; }
+  constexpr int threads() const {
+    return (row_warps * k_warps + (kernel->is_hopper() ? 4 : 0)) * 32;
+  }
 };
 
 // Blocks that run together share this many tiles of tokens, and their weights, in L2. More than
@@ -107,6 +124,13 @@ constexpr int kWeightTileBytes = TiledLayout::tile_bytes(16);
 constexpr int decode_stage_bytes(const Kernel& kernel, int tile_tokens) {
   return kernel.strips * 2 * kWeightTileBytes + tile_tokens * kDecodeRowBytes;
 }
+
+// A per-slot block has an inbox for its cluster's totals with its barrier, each warp's 16 sums, and
+// each warp's ring.
+constexpr int kMostClusterBlocks = 8;
+constexpr int kMostPerSlotWarps = 32;
+constexpr int kPerSlotHeaderBytes = kMostClusterBlocks * kStripRows * 4 + 128;
+constexpr int kPerSlotRingBytes = 2 * (2 * kWeightTileBytes + kDecodeRowBytes);
 
 // After the header, the pipeline of the main loop.
 constexpr int pipeline_bytes(const Launch& launch, int tile_tokens) {
@@ -140,6 +164,12 @@ constexpr int kHopperSharedBytes = 227 * 1024;
 // A *step* of a wgmma kernel is 128 bytes of each row of x.
 constexpr int step_columns(const Kernel& kernel) {
   return kernel.is_fp8() ? kFp8GroupColumns : kPrefillStepColumns;
+}
+
+// In an experts kernel, two steps to a stage halve the barriers, and memory is read 10% faster in
+// their longer runs. Wide tiles have no room for that, and a step of FP8 is already as long.
+constexpr int experts_stage_steps(const Kernel& kernel) {
+  return !kernel.is_fp8() && kernel.tokens <= 80 ? 2 : 1;
 }
 
 // A wgmma block's shared memory: each warpgroup's header and output, the stages of x, those of the
@@ -195,15 +225,19 @@ struct WgmmaLayout {
 // Each block of a cluster takes at least one stage of K, and finishes a multiple of 8 tokens.
 constexpr int most_k_blocks(const Kernel& kernel, int64_t columns) {
   const int64_t stages = ceil_div(columns, 64 * WgmmaLayout(kernel).stage_tiles);
-  return static_cast<int>(std::min<int64_t>({8, kernel.tokens / 8, stages}));
+  return static_cast<int>(std::min<int64_t>({kMostClusterBlocks, kernel.tokens / 8, stages}));
 }
 
 constexpr int shared_limit(const Kernel& kernel) {
-  return kernel.family == Family::kWgmma ? kHopperSharedBytes : kPortableSharedBytes;
+  return kernel.is_hopper() ? kHopperSharedBytes : kPortableSharedBytes;
 }
 
 constexpr int shared_bytes(const Launch& launch, int tile_tokens) {
   if (launch.kernel->family == Family::kCpu) return 0;
+  if (launch.kernel->family == Family::kPerSlot) {
+    return kPerSlotHeaderBytes + launch.threads() / 32 * (kStripRows * 4 + kPerSlotRingBytes);
+  }
+  if (launch.kernel->family == Family::kExperts) return kHopperSharedBytes;
   if (launch.kernel->family == Family::kWgmma) return WgmmaLayout(*launch.kernel).bytes;
   return header_bytes(launch) + std::max(pipeline_bytes(launch, tile_tokens),
                                          sums_bytes(launch, slice_tokens(launch, tile_tokens)));

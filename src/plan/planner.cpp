@@ -5,7 +5,9 @@
 #include <cmath>
 #include <vector>
 
+#include "layer/steps.h"
 #include "plan/cost.h"
+#include "plan/per_slot.h"
 
 namespace anyfp4::core {
 namespace {
@@ -20,8 +22,14 @@ constexpr int kWidestFp8Span = 11;
 // FP8 costs accuracy, so it must win by more than the estimates' own error.
 constexpr double kFp8Handicap = 1.06;
 
+constexpr double kSortUs = 2;
+
+// The per-slot kernel reads an expert once for each token that chose it.
+constexpr int kMostPerSlotTokens = 16;
+
 Launch smallest_launch(const Kernel& kernel) {
   if (kernel.family == Family::kDecode) return {&kernel, 4, 1};
+  if (kernel.family == Family::kPerSlot) return {&kernel, kMostPerSlotWarps, 1};
   return {&kernel, kernel.row_warps, kernel.k_warps};
 }
 
@@ -98,6 +106,22 @@ Launch arrange(const Kernel& kernel, const WeightShape& shape, const Load& load,
   return launch;
 }
 
+bool sorts(const Kernel& kernel, const Problem& problem) {
+  if (!problem.is_moe() || kernel.family == Family::kPerSlot) return false;
+  if (kernel.family == Family::kExperts) return true;
+  const bool can_search = kernel.family != Family::kCpu && kernel.family != Family::kWgmma;
+  return problem.tokens > 1 && (!can_search || problem.slots() > kMostSearchedSlots);
+}
+
+// FP8 must quantize between the GEMMs, and a launch decodes one format.
+Fusion fusion(const Kernel& kernel, const Problem& problem) {
+  if (kernel.family == Family::kPerSlot) return Fusion::kDownAndSum;
+  const bool alike =
+      problem.first.format == problem.down.format && problem.first.block == problem.down.block;
+  return kernel.family == Family::kExperts && !kernel.is_fp8() && alike ? Fusion::kBothGemms
+                                                                        : Fusion::kNone;
+}
+
 const Kernel& find_kernel(std::string_view name) {
   for (const Kernel& kernel : kKernels) {
     if (kernel.name == name) return kernel;
@@ -120,7 +144,7 @@ const char* device_refusal(const Kernel& kernel, Layout layout, const Device& de
   if (kernel.family == Family::kCpu) return device.is_gpu() ? "it runs on the CPU" : nullptr;
   if (!device.is_gpu()) return "it runs on a GPU";
   if (device.capability < 80) return "the GPU must be sm_80 or later";
-  if (kernel.family == Family::kWgmma) {
+  if (kernel.is_hopper()) {
     if (device.capability != 90) return "it is for sm_90";
     if (device.image != "sm_90") return "this build has no code for sm_90";
     if (layout != Layout::kTiled) return "it reads only the tiled layout";
@@ -136,6 +160,11 @@ const char* refusal(const Kernel& kernel, const Problem& problem, const Device& 
   if (const char* reason = device_refusal(kernel, problem.layout, device)) return reason;
   if (kernel.family == Family::kCpu) return nullptr;
   if (problem.dtype == Dtype::kFp32) return "GPUs take BF16 or FP16 activations, not FP32";
+  if (kernel.is_for_moe() && !problem.is_moe()) return "it is for MoE layers";
+  if (kernel.family == Family::kPerSlot) {
+    if (problem.tokens > kMostPerSlotTokens) return "it takes at most 16 tokens";
+    if (problem.top_k > kMostPerSlotWarps) return "it takes a top-k of at most 32";
+  }
   if (kernel.precision > problem.precision) return "the layer allows only 16-bit activations";
   if (kernel.is_fp8() && problem.scale_span > kWidestFp8Span) {
     return "a row's scales lie more than 2^11 apart, which FP8 weights can't hold";
@@ -154,26 +183,41 @@ const char* drawback(const Kernel& kernel, const Problem& problem) {
   if (kernel.family == Family::kScalar)
     return "it is only for layers that no other kernel can hold";
   if (kernel.family == Family::kCpu) return nullptr;
+  if (kernel.family == Family::kWgmma && problem.is_moe()) {
+    return "the experts kernels replace it for an MoE";
+  }
   // The model doesn't see what sets the smallest apart: more warps to an SM, and fewer copies of x.
   constexpr int kFewest = 2;
-  if (kernel.tokens == kFewest && problem.tokens > kFewest) return "it is for one or two tokens";
-  if (kernel.tokens > kFewest && problem.tokens <= kFewest) return "it is for over two tokens";
+  const bool few = problem.tokens <= kFewest;
+  if (kernel.tokens <= kFewest && !few) return "it is for one or two tokens";
+  if (kernel.tokens > kFewest && few) return "it is for over two tokens";
   return nullptr;
 }
 
 Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device) {
+  const bool experts = kernel.family == Family::kExperts;
   Plan plan{.first = smallest_launch(kernel),
             .down = smallest_launch(kernel),
-            .tile_tokens = static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens)),
+            .tile_tokens =
+                experts ? kernel.tokens
+                        : static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens)),
+            .sorts = sorts(kernel, problem),
+            .fusion = fusion(kernel, problem),
             .precision = kernel.precision};
   if (&kernel == &last_resort(device)) {
     plan.estimated_us = INFINITY;
+  } else if (problem.tokens > 0 && kernel.family == Family::kPerSlot) {
+    plan.first = arrange_per_slot_up(kernel, problem, device);
+    plan.down = arrange_per_slot_down(kernel, problem, device);
+    plan.estimated_us = estimate_per_slot_us(problem, device);
   } else if (problem.tokens > 0) {
     Load load = expected_load(problem, plan.tile_tokens);
     plan.first = arrange(kernel, problem.first, load, device, plan.estimated_us);
     if (problem.is_moe()) {
       load.input_rows = load.slots;
       plan.down = arrange(kernel, problem.down, load, device, plan.estimated_us);
+      plan.estimated_us +=
+          estimate_sum_us(kernel, problem, load, device) + (plan.sorts ? kSortUs : 0);
     }
     if (kernel.is_fp8()) plan.estimated_us *= kFp8Handicap;
   }

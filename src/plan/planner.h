@@ -9,10 +9,15 @@
 
 namespace anyfp4::core {
 
+// Which of an MoE's steps share a launch.
+enum class Fusion { kNone, kBothGemms, kDownAndSum };
+
 struct Plan {
   Launch first;
   Launch down;  // MoE only; the same kernel as `first`
   int tile_tokens = 0;
+  bool sorts = false;
+  Fusion fusion = Fusion::kNone;
   Precision precision = Precision::kA16;  // what runs; never lower than the problem allows
   double estimated_us = 0;                // for ranking kernels, not a promise
 };

@@ -20,6 +20,7 @@ struct Problem {
 
   int64_t tokens = 0;
   int64_t top_k = 1;
+  int64_t routed_experts = 0;  // on all ranks, where an expert map tells
   Dtype dtype = Dtype::kBf16;
 
   bool is_moe() const { return experts > 0; }
@@ -41,10 +42,10 @@ inline void validate_batch(const Problem& problem) {
           kMaxDimension);
 }
 
-// The most token tiles that any routing can make: each expert leaves at most one tile part full.
-inline int64_t most_tiles(const Problem& problem, int tile_tokens) {
+// The most token tiles that any routing can make: an expert's first slot costs a whole one.
+inline int64_t most_tiles(const Problem& problem, int tile_tokens, bool sorted) {
   if (!problem.is_moe()) return ceil_div(problem.tokens, tile_tokens);
-  if (problem.tokens == 1) return problem.top_k;
+  if (!sorted) return problem.slots();
   const int64_t part_full = std::min(problem.experts, problem.slots());
   return part_full + (problem.slots() - part_full) / tile_tokens;
 }

@@ -153,7 +153,9 @@ def test_every_gpu_has_a_tensor_core_kernel_for_every_layer(tmp_path, name):
         for layer in report["layers"]:
             assert [plan["tokens"] for plan in layer["plans"]] == [1, 4096]
             for plan in layer["plans"]:
-                assert plan["kernel"].startswith(("sm80_decode", "sm80_prefill", *own))
+                assert plan["kernel"].startswith(
+                    ("sm80_per_slot", "sm80_decode", "sm80_prefill", *own)
+                )
 
 
 def test_mixed_precision_keys_name_matrices_or_containers(tmp_path):

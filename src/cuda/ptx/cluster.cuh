@@ -24,7 +24,14 @@ __device__ inline uint32_t in_block(uint32_t address, uint32_t rank) {
   return result;
 }
 
-// Stores 16 bytes, and reports them to a barrier in the same block.
+// These store, and report their bytes to a barrier in the same block.
+__device__ inline void send(uint32_t to, float value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
+      "f"(value), "r"(barrier)
+      : "memory");
+}
+
 __device__ inline void send(uint32_t to, const float (&v)[4], uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "

@@ -15,7 +15,7 @@ __device__ inline uint32_t opaque(uint32_t value) { return __shfl_sync(~0U, valu
 
 // For a pointer it is enough to stop the front end from taking it apart.
 template <typename T>
-__device__ inline const T* opaque(const T* pointer) {
+__device__ inline T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
 }
@@ -27,6 +27,50 @@ __device__ inline T load_shared(uint32_t address) {
 
 __device__ inline void store_shared(uint32_t address, const float (&v)[4]) {
   *static_cast<float4*>(__cvta_shared_to_generic(address)) = {v[0], v[1], v[2], v[3]};
+}
+
+__device__ inline void prefetch_line(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+// Both are multiples of 16. Older GPUs than SM90 lack the instruction, and go without.
+__device__ inline void prefetch_bytes(const void* pointer, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+#endif
+}
+
+// pointer + a x b bytes, in one instruction. Left alone, the compiler takes two or three.
+template <typename T>
+__device__ inline T* offset_by(T* pointer, uint32_t a, uint32_t b) {
+  T* result;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(a), "r"(b), "l"(pointer));
+  return result;
+}
+
+// Predicates, where the compiler would branch.
+__device__ inline void store_global(void* to, float a, float b, bool enabled) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %3, 0; @on st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(to),
+      "f"(a), "f"(b), "r"(int{enabled}));
+}
+
+__device__ inline void store_global(void* to, uint4 v, bool enabled) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %5, 0; @on st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::
+          "l"(to),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{enabled}));
+}
+
+// A thread that sees the addition with load_acquiring() sees the writes that came before it.
+__device__ inline void add_releasing(int* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+__device__ inline int load_acquiring(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
 }
 
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 m + r names row r of matrix m, and lane 4 r + t

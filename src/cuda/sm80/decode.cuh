@@ -12,98 +12,31 @@
 #pragma once
 
 #include "cuda/stages/block.cuh"
-#include "cuda/stages/dequantize.cuh"
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/lane_chunks.cuh"
 #include "cuda/stages/weight_pipe.cuh"
 
 namespace anyfp4::core::sm80 {
 
-// A step of a strip is two tiles. Lane t takes chunk t % 2 of tile t / 2.
-constexpr int kStepStripBytes = 2 * kWeightTileBytes;
-
-// One lane's share of one step of one strip.
-template <typename L, int kBlock>
-class LaneChunks {
-  static constexpr bool kTiled = L::kLayout == Layout::kTiled;
-  static constexpr int kBlocks = kChunkColumns / kBlock;
-
- public:
-  // Where a lane's parts lie in the strip that starts at `shared`.
-  struct Addresses {
-    __device__ explicit Addresses(uint32_t shared) {
-      const uint32_t g = threadIdx.x / 4;
-      const uint32_t t = threadIdx.x % 4;
-      const uint32_t tile = shared + t / 2 * kWeightTileBytes;
-      codes = ptx::opaque(tile + TiledLayout::chunk_in_tile(g, t % 2));
-      scales = ptx::opaque(tile + TiledLayout::kTileCodeBytes +
-                           (kTiled ? (2 * g + t % 2) * 2 * kBlocks : 8 * g));
-      selector = 0x5140 + 0x1111 * (t * kBlocks % 4);
-    }
-
-    uint32_t codes;
-    uint32_t scales;
-    uint32_t selector;  // picks this chunk's from two rows of four Blackwell scales
-  };
-
-  __device__ void read(const Addresses& lane, uint32_t offset) {
-    codes_[0] = ptx::load_shared<uint4>(lane.codes + offset);
-    codes_[1] = ptx::load_shared<uint4>(lane.codes + offset + TiledLayout::chunk_in_tile(8, 0));
-    if constexpr (kTiled) {
-      scales_ = ptx::load_shared<std::conditional_t<kBlock == 16, uint32_t, uint16_t>>(lane.scales +
-                                                                                       offset);
-    } else {
-      const auto rows = ptx::load_shared<uint2>(lane.scales + offset);
-      scales_ = __byte_perm(rows.x, rows.y, lane.selector);
-    }
-  }
-
-  // The A operands for columns 8 piece to 8 piece + 7 of the chunk. In the tiled layout those are
-  // spread over all four words; the compiler shares that work between the pieces.
-  template <typename T>
-  __device__ void decode(int piece, const ScaleDecoder<T, L>& decode_scales,
-                         uint32_t (&a)[2][4]) const {
-    uint32_t pairs[2][4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t words[4] = {codes_[half].x, codes_[half].y, codes_[half].z, codes_[half].w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        uint32_t placed[4];
-        place_codes<T>(kTiled ? words[i] : split_pairs(words[piece]), placed);
-        pairs[half][i] = placed[kTiled ? piece : i % 2 * 2 + i / 2];
-      }
-    }
-    const uint32_t scales = decode_scales(scales_, 8 * piece / kBlock);
-    scale_operand<T>(a[0], &pairs[0][0], &pairs[1][0], scales);
-    scale_operand<T>(a[1], &pairs[0][2], &pairs[1][2], scales);
-  }
-
- private:
-  uint4 codes_[2];
-  uint32_t scales_;  // both rows' bytes for each block, side by side
-};
-
-// A warp's step of x in shared memory: [token][16 pieces of 8 columns]. Lane t reads pieces 4 t to
-// 4 t + 3. A gap of 16 bytes after each eight pieces gives the eight lanes of a read different
-// banks. The fewer the tokens, the more lanes copy each, in fewer instructions.
+// A warp's step of x in shared memory: [token][16 pieces of 8 columns]. The fewer the tokens, the
+// more lanes copy each, in fewer instructions.
 template <typename T, int kTokens>
 class StepInputs {
   static constexpr uint32_t kLanes = 32 / kTokens;  // to a token
-  static constexpr uint32_t offset_of(uint32_t piece) { return 16 * (piece + piece / 8); }
-  static_assert(offset_of(16) == kDecodeRowBytes && kLanes <= 16);
+  static_assert(kLanes <= 16);
 
  public:
   __device__ StepInputs(const Block& block, uint32_t shared) {
     const uint32_t token = threadIdx.x / kLanes;
     const uint32_t piece = threadIdx.x % kLanes;
-    row_ = ptx::opaque(block.input_row<T>(token, piece == 0 && block.warp == 0) + 8 * piece);
+    row_ = ptx::opaque(block.input_row<T>(token) + 8 * piece);
     has_token_ = ptx::opaque(uint32_t{token < block.tile.count}) != 0;
     columns_left_ = ptx::opaque(block.gemm.inputs - 8 * piece);
-    to_ = ptx::opaque(shared + token * kDecodeRowBytes + offset_of(piece));
+    to_ = ptx::opaque(shared + token * kDecodeRowBytes + piece_offset(piece));
     // An MMA column without a token reads the first one; nothing stores its sums.
     const uint32_t g = threadIdx.x / 4;
     read_ = ptx::opaque(shared + (g < block.tile.count ? g : 0) * kDecodeRowBytes +
-                        offset_of(threadIdx.x % 4 * 4));
+                        piece_offset(threadIdx.x % 4 * 4));
   }
 
   __device__ void copy(uint32_t offset, int step) const {
@@ -112,7 +45,7 @@ class StepInputs {
 #pragma unroll
     for (int piece = 0; piece < 16; piece += kLanes) {
       // Through L1, since the SM's other warps want the same x.
-      ptx::copy_async<16, true>(to_ + offset + offset_of(piece), row_ + column + 8 * piece,
+      ptx::copy_async<16, true>(to_ + offset + piece_offset(piece), row_ + column + 8 * piece,
                                 has_token_, 8 * piece < left);
     }
   }
@@ -146,7 +79,8 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   const uint32_t stage_bytes = decode_stage_bytes(kKernel, block.gemm.schedule.tile_tokens);
   const uint32_t ring = ptx::shared_address(block.storage) + block.warp * kStages * stage_bytes;
 
-  const WeightPipe<L, kBlock, kStrips, 2> weight_pipe(block, block.first_strip(kStrips), ring);
+  const WeightPipe<L, kBlock, kStrips, 2> weight_pipe(block.gemm.weights, block.tile.expert,
+                                                      block.first_strip(kStrips), ring);
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) {
     const int step = block.k_warp + stage * k_warps;

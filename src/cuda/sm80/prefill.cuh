@@ -30,8 +30,7 @@ class InputPipe {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = thread / 8 + pass * kTokensPerPass;
-      const bool record = block.k_warp == 0 && piece == 0 && token < kTokens;
-      rows_[pass] = ptx::opaque(block.input_row<T>(token, record) + 8 * piece);
+      rows_[pass] = ptx::opaque(block.input_row<T>(token) + 8 * piece);
     }
     tokens_left_ = ptx::opaque(block.tile.count - thread / 8);
     columns_left_ = ptx::opaque(block.gemm.inputs - 8 * piece);
@@ -102,8 +101,8 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   const int turns = ceil_div(block.gemm.inputs, kSplits * kPrefillStepColumns);
   const auto tile_of = [&](int turn) { return turn * kSplits + split; };
 
-  const WeightPipe<L, kBlock, kStrips, 1> weight_pipe(block, block.first_strip(kStrips),
-                                                      shared_weights);
+  const WeightPipe<L, kBlock, kStrips, 1> weight_pipe(block.gemm.weights, block.tile.expert,
+                                                      block.first_strip(kStrips), shared_weights);
 #pragma unroll
   for (int turn = 0; turn < kStages - 1; ++turn) {
     weight_pipe.copy(turn * kStageBytes, tile_of(turn), turn < turns);

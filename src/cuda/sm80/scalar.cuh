@@ -20,12 +20,13 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   if (block.empty()) return;
   block.wait_for_input();
   const Packed& packed = block.gemm.weights;
-  const Geometry geometry = block.geometry<kBlock>();
+  const Geometry geometry{packed.geometry.rows, packed.geometry.columns, kBlock};
+  const uint8_t* weights = packed.expert_data(block.tile.expert);
   const Sums staged(block, 1, block.gemm.schedule.tile_tokens);
   const T* x[kTokens];
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
-    x[token] = block.input_row<T>(token, block.thread == 0);
+    x[token] = block.input_row<T>(token);
   }
 
   for (int row = block.warp; row < block.rows; row += block.threads / 32) {
@@ -34,16 +35,14 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
       float sums[kTokens] = {};
 #pragma unroll 2
       for (int column = index * kBlock; column < (index + 1) * kBlock; ++column) {
-        const float code =
-            e2m1_value(L::code(block.weights(), geometry, block.first_row + row, column));
+        const float code = e2m1_value(L::code(weights, geometry, block.first_row + row, column));
 #pragma unroll
         for (int token = 0; token < kTokens; ++token) {
           if (token < block.tile.count) sums[token] += code * static_cast<float>(x[token][column]);
         }
       }
       const float scale = stored_scale_value(
-          packed.scale_code,
-          block.weights()[L::scale_offset(geometry, block.first_row + row, index)]);
+          packed.scale_code, weights[L::scale_offset(geometry, block.first_row + row, index)]);
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) totals[token] += sums[token] * scale;
     }

@@ -8,9 +8,8 @@
 namespace anyfp4::core {
 
 // There is one block to an SM, and they take the work in turn, in the portable kernels' order.
-// The copy engine fills whatever lies outside a tensor map with zeros.
 struct WgmmaParams {
-  CUtensorMap weights;  // [experts x strips][a strip's bytes]; a box is a stage
+  CUtensorMap weights;  // a box is a stage
   // Unless x is gathered: [steps][tokens][128 bytes], and a box is a stage, swizzled. The second is
   // for a tile that isn't full, since a row of zeros takes several times as long as a real one.
   std::array<CUtensorMap, 2> x;

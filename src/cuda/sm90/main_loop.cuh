@@ -87,7 +87,7 @@ class MainLoop {
     }
     ptx::wgmma_fence();
 #pragma unroll
-    for (int mma = 0; mma < 4; ++mma) ptx::wgmma<In>(sums, a[mma], x + 2 * mma);
+    for (int mma = 0; mma < 4; ++mma) ptx::wgmma<In, kKernel.tokens>(sums, a[mma], x + 2 * mma);
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
     if constexpr (kInStage == 0) {

@@ -12,7 +12,7 @@ namespace anyfp4::core::sm90 {
 // A thread's part of its team's header. It is loaded before the main loop and stored after it.
 template <int kTokens, bool kFp8>
 class HeaderPart {
-  static constexpr int kSlots = ceil_div(kTokens, 128);
+  static constexpr int kScales = ceil_div(kTokens, 128);
 
  public:
   // The first 64 threads take a row's scale, and the others its bias.
@@ -25,25 +25,23 @@ class HeaderPart {
       value_ = values[weights.row_index(team.tile.expert, row)];
     }
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) {
-      slots_[i] = gemm.slot(team.tile, min(team.thread + 128 * i, team.tile.count - 1));
-      if constexpr (kFp8) x_scales_[i] = gemm.x_scales[gemm.x_row(slots_[i])];
+    for (int i = 0; i < kScales && kFp8; ++i) {
+      const int token = min(team.thread + 128 * i, team.tile.count - 1);
+      x_scales_[i] = gemm.x_scales[gemm.x_row(team.tile.first + token)];
     }
   }
 
-  // Returns the factors for finish_tokens(). In FP8 they follow the slots.
+  // Returns the factors for finish_tokens(). In FP8 they take the place of the slots.
   __device__ auto store(const Team& team) const {
     const ScaleCode code = team.gemm.weights.scale_code;
-    float* factors = reinterpret_cast<float*>(team.slots + kTokens);
     team.row_scales[team.thread] = value_;  // The biases follow the scales.
-#pragma unroll
-    for (int i = 0; i < kSlots; ++i) {
-      const int token = team.thread + 128 * i;
-      if (token >= kTokens) break;
-      team.slots[token] = slots_[i];
-      if constexpr (kFp8) factors[token] = x_scales_[i] * fp8_sums_factor(code);
-    }
     if constexpr (kFp8) {
+      auto* factors = reinterpret_cast<float*>(team.slots);
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) {
+        const int token = team.thread + 128 * i;
+        if (token < kTokens) factors[token] = x_scales_[i] * fp8_sums_factor(code);
+      }
       return static_cast<const float*>(__builtin_assume_aligned(factors, 16));
     } else {
       return sums_factor(code);
@@ -52,8 +50,7 @@ class HeaderPart {
 
  private:
   float value_ = 0;
-  int slots_[kSlots];
-  float x_scales_[kSlots];
+  float x_scales_[kScales];
 };
 
 // A linear layer's tile, through the copy engine. All SMs finish their tiles at about the same

@@ -93,6 +93,10 @@ class Ring {
   __device__ void wait_until_full() const { ptx::wait_for_phase(full(), parity_); }
   __device__ void wait_until_empty() const { ptx::wait_for_phase(empty(), parity_ ^ 1); }
 
+  // For a producer that looks back at a stage that it has filled.
+  __device__ bool is_released() const { return ptx::phase_has_ended(empty(), parity_); }
+  __device__ void wait_until_released() const { ptx::wait_for_phase(empty(), parity_); }
+
   __device__ void advance() {
     if ((stage_ += kStride) < kStages) return;
     stage_ = kStride == 1 ? 0 : stage_ - kStages;

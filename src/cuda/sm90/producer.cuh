@@ -52,11 +52,9 @@ __device__ __forceinline__ void produce(const WgmmaParams& params, uint32_t shar
     if (gather) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        x_rows[pass] =
-            gemm.slot(tile, min(static_cast<int>(token) + pass * kTokensPerPass, tile.count - 1));
+        x_rows[pass] = gemm.x_row(
+            tile.first + min(static_cast<int>(token) + pass * kTokensPerPass, tile.count - 1));
       }
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) x_rows[pass] = gemm.x_row(x_rows[pass]);
     }
 
     const uint32_t x_bytes = step_bytes(tile.count);

@@ -19,8 +19,8 @@ template <int kTokens>
 constexpr int kInboxBytes = kTokens / 8 * kInboxRowBytes;
 
 __device__ inline Quad read_inbox(uint32_t inbox, int row) {
-  return load_quad(
-      static_cast<const float*>(__cvta_shared_to_generic(inbox + row * kInboxRowBytes)));
+  const auto v = ptx::load_shared<float4>(inbox + row * kInboxRowBytes);
+  return {v.x, v.y, v.z, v.w};
 }
 
 // Leaves the totals with the first warpgroup.

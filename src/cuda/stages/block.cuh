@@ -5,7 +5,7 @@
 #include "cuda/images.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/stages/team.cuh"
+#include "cuda/stages/search.cuh"
 
 namespace anyfp4::core {
 
@@ -22,7 +22,8 @@ class Block : public Team {
     // The previous kernel may be writing the ids or the schedule that say which weights are ours.
     if (gemm.stage == Stage::kExpertsUp) ptx::follow_previous_kernel();
     const int group = blockIdx.y + blockIdx.z * gridDim.y;
-    tile = gemm.tile(group * params.group + params.tile_in_group(blockIdx.x));
+    const int index = group * params.group + params.tile_in_group(blockIdx.x);
+    tile = gemm.searches() ? search_for_tile(*this, index) : gemm.tile(index);
     if (empty()) {
       wait_for_input();
       return;
@@ -41,33 +42,21 @@ class Block : public Team {
   // An empty block must leave at once.
   __device__ bool empty() const { return tile.count == 0; }
 
-  // With what the compiler needs to know to turn the layout's divisions into shifts.
-  template <int kBlock>
-  __device__ Geometry geometry() const {
-    const Geometry& given = gemm.weights.geometry;
-    __builtin_assume(given.rows > 0 && given.columns > 0);
-    return {given.rows, given.columns, kBlock};
-  }
-
   // Of this warp, which has `strips` of them.
   __device__ uint32_t first_strip(int strips) const {
     return static_cast<uint32_t>(first_row) / kStripRows + row_warp * strips;
   }
-
-  __device__ const uint8_t* weights() const { return gemm.weights.expert_data(tile.expert); }
 
   // Call after starting the first loads of weights, and before touching x.
   __device__ void wait_for_input() const {
     if (gemm.stage != Stage::kExpertsUp) ptx::follow_previous_kernel();
   }
 
-  // The row of x for one of the tile's tokens. Some thread must call this with `record` set for
-  // each token, which tells the epilogue where that token's output goes.
+  // The row of x for one of the tile's tokens. Those past its end repeat the last.
   template <typename T>
-  __device__ const T* input_row(int token, bool record) const {
-    const int slot = gemm.slot(tile, min(token, tile.count - 1));
-    if (record) slots[token] = slot;
-    return static_cast<const T*>(gemm.x) + gemm.x_offset(slot);
+  __device__ const T* input_row(int token) const {
+    const int row = gemm.x_row(row_of(min(token, tile.count - 1)));
+    return static_cast<const T*>(gemm.x) + row * gemm.x_stride;
   }
 
   const int k_warp;

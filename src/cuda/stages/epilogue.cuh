@@ -105,14 +105,15 @@ __device__ inline void finish_tokens(const Team& team, const Sums& sums, int fir
   const auto for_each_token = [&]<typename Out>(Out* out, auto finish) {
 #pragma unroll(kSplits == 1 ? 4 : 1)
     for (int token = own_token; token < tokens; token += token_step) {
-      const int slot = team.slots[first_token + token];
-      finish(token, slot, factor_of(factors, first_token + token),
-             out + column + slot * gemm.out_stride);
+      const int out_row = team.row_of(first_token + token);
+      finish(token, out_row, factor_of(factors, first_token + token),
+             out + column + out_row * gemm.out_stride);
     }
   };
   T* const out = static_cast<T*>(gemm.out);
 
-  if (gemm.stage == Stage::kExpertsDown) {
+  // A down GEMM's rows of BF16 are stored as a linear layer's are.
+  if (gemm.stage == Stage::kExpertsDown && gemm.partials == Partials::kFp32) {
     for_each_token(static_cast<float*>(gemm.out), [&](int token, int, float factor, float* to) {
       store_quad(to, rows(token, factor));
     });
@@ -123,9 +124,9 @@ __device__ inline void finish_tokens(const Team& team, const Sums& sums, int fir
             ? load_quad(gemm.out_scale + int64_t{team.tile.expert} * gemm.outputs + column)
             : Quad{1, 1, 1, 1};
     gemm.activation.visit([&](auto activate) {
-      for_each_token(out, [&](int token, int slot, float factor, T* to) {
+      for_each_token(out, [&](int token, int out_row, float factor, T* to) {
         // A GEMM is linear, so a weight on its input can wait until here.
-        if (gemm.weights_on_input) factor *= router_weight(gemm.routing, slot);
+        if (gemm.weights_on_input) factor *= router_weight(gemm.routing, gemm.slot(out_row));
         const Quad gate = rows(token, factor);
         Quad y = up_rows(token, factor);
 #pragma unroll

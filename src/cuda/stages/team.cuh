@@ -15,6 +15,11 @@ struct Team {
         slots(reinterpret_cast<int*>(bias + rows)),
         storage(shared + header_bytes) {}
 
+  // Where the output for one of the tile's tokens goes.
+  __device__ int row_of(int token) const {
+    return gemm.searches() ? slots[token] : tile.first + token;
+  }
+
   const GemmStep& gemm;
   const int rows;
   const int threads;
@@ -25,7 +30,7 @@ struct Team {
   // Shared memory: a header that describes the tile's rows and tokens, and the rest.
   float* const row_scales;
   float* const bias;
-  int* const slots;
+  int* const slots;  // only where a block searches for them
   uint8_t* const storage;
 };
 

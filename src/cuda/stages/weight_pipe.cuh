@@ -3,7 +3,9 @@
 // that Blackwell's scales come as four of row g and then four of row g + 8.
 #pragma once
 
-#include "cuda/stages/block.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "pack/packed.h"
+#include "plan/kernels.h"
 
 namespace anyfp4::core {
 
@@ -21,15 +23,17 @@ class WeightPipe {
   static constexpr uint32_t kStripBytes = kTiles * kWeightTileBytes;
 
   // A strip past the last one repeats it; nothing stores its sums.
-  __device__ WeightPipe(const Block& block, uint32_t first_strip, uint32_t shared) {
-    const Geometry geometry = block.geometry<kBlock>();
+  __device__ WeightPipe(const Packed& packed, int expert, uint32_t first_strip, uint32_t shared) {
+    // What the compiler needs to know to turn the layout's divisions into shifts.
+    const Geometry geometry{packed.geometry.rows, packed.geometry.columns, kBlock};
+    __builtin_assume(geometry.rows > 0 && geometry.columns > 0);
     const auto row_of = [&](uint32_t strip, uint32_t row) {
       const int result =
           min(first_strip + strip, geometry.rows / kStripRows - 1) * kStripRows + row % kStripRows;
       __builtin_assume(result >= 0);
       return result;
     };
-    const uint8_t* weights = block.weights();
+    const uint8_t* weights = packed.expert_data(expert);
     const uint32_t lane = threadIdx.x % kLanes;
     own_tile_ = kTiles > 1 ? ptx::opaque(threadIdx.x / kLanes) : 0;
     last_tile_ = geometry.columns / 64 - 1;
@@ -76,6 +80,13 @@ class WeightPipe {
       ptx::copy_async<kScaleBytes>(scales_to_ + offset + i * kLanes / kScalePieces * kStripBytes,
                                    scales_[i] + scale_step, enabled && copies_scales_);
     }
+  }
+
+  __device__ void move_by(int64_t bytes) {
+#pragma unroll
+    for (const uint8_t*& codes : codes_) codes = ptx::opaque(codes + bytes);
+#pragma unroll
+    for (const uint8_t*& scales : scales_) scales = ptx::opaque(scales + bytes);
   }
 
  private:

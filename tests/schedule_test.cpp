@@ -1,0 +1,63 @@
+// How an MoE's slots are cut into tiles, and the order of the jobs. None of it needs a GPU.
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "cuda/sm90/experts/job_order.h"
+#include "layer/steps.h"
+#include "plan/problem.h"
+
+namespace anyfp4::core {
+namespace {
+
+TEST(Schedule, NoRoutingMakesMoreTilesThanTheBound) {
+  // Three experts, and up to 14 slots on each.
+  for (int tile = 1; tile <= 5; ++tile) {
+    for (int counts = 0; counts < 15 * 15 * 15; ++counts) {
+      const std::array own = {counts % 15, counts / 15 % 15, counts / 225};
+      const int slots = own[0] + own[1] + own[2];
+      ASSERT_LE(ceil_div(own[0], tile) + ceil_div(own[1], tile) + ceil_div(own[2], tile),
+                most_tiles({.experts = 3, .tokens = slots}, tile, true));
+    }
+  }
+}
+
+TEST(Schedule, AnExpertsTilesCoverItAndAreNearlyEqual) {
+  for (const auto& [most, multiple] : {std::pair{192, 8}, {80, 8}, {5, 5}}) {
+    const Schedule schedule{.tile_tokens = most, .tile_multiple = multiple};
+    for (int rows = 1; rows < 2000; ++rows) {
+      std::vector<TokenTile> tiles(ceil_div(rows, most));
+      schedule.cut({3, 100, rows}, tiles.data());
+      int next = 100;
+      for (const TokenTile& tile : tiles) {
+        ASSERT_EQ(std::pair(tile.expert, tile.first), std::pair(3, next));
+        ASSERT_TRUE(tile.count > 0 && tile.count <= most) << rows;
+        ASSERT_LT(tiles.front().count - tile.count, 2 * multiple) << rows;
+        next += tile.count;
+      }
+      ASSERT_EQ(next, 100 + rows);
+    }
+  }
+}
+
+// Otherwise a block could wait for ever.
+TEST(Schedule, EveryJobComesOnceAndAfterItsInputs) {
+  for (uint32_t index = 0; index < 4 * 4 * 4 * 5 * 24; ++index) {
+    const uint32_t group = 1 + index / 16 % 4;
+    const JobOrder order{{1 + index % 4, index / 4 % 4}, group, group + index / 64 % 5};
+    const uint32_t tiles = index / 320;
+    std::set<std::array<uint32_t, 3>> seen;
+    std::vector<uint32_t> finished(tiles);
+    for (uint32_t ticket = 0; ticket < order.jobs(tiles); ++ticket) {
+      const auto [gemm, tile, row_block] = order.place(ticket, tiles);
+      ASSERT_TRUE(tile < tiles && row_block < order.row_blocks.at(gemm)) << index;
+      ASSERT_TRUE(seen.insert({static_cast<uint32_t>(gemm), tile, row_block}).second) << index;
+      if (gemm == 0) ++finished[tile];
+      ASSERT_TRUE(gemm == 0 || finished[tile] == order.row_blocks[0]) << index;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyfp4::core
