@@ -101,11 +101,13 @@ class ClusterSum {
       : inbox_(reinterpret_cast<float*>(header)), blocks_(blocks) {
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
-    if (first_thread && rank() == 0) {
+    const bool owner = first_thread && rank() == 0;
+    if (owner) {
       ptx::init_barrier(barrier(), 1);
-      ptx::arrive_expecting(barrier(), blocks * kStripRows * sizeof(float));
       ptx::publish_barriers();
     }
+    __syncthreads();
+    if (owner) ptx::arrive_expecting(barrier(), blocks * kStripRows * sizeof(float));
     __syncwarp();
     ptx::sync_cluster();
 #endif

@@ -23,9 +23,13 @@ __device__ inline TokenTile search_for_tile(const Team& team, int own_slot) {
       __ballot_sync(~0U, low == expert) | uint64_t{__ballot_sync(~0U, high == expert)} << 32;
   const uint64_t onward = same >> own_slot;
   if ((__popcll(same) - __popcll(onward)) % schedule.tile_tokens != 0) return {};
-  for (int distance = team.thread; distance < 64; distance += team.threads) {
+    // Not a loop over the block: after one whose count differs between lanes, ptxas no longer keeps
+    // the main loop's counters in uniform registers.
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int distance = lane + 32 * half;
     const int token = __popcll(onward) - __popcll(onward >> distance);
-    if ((onward >> distance & 1) != 0 && token < schedule.tile_tokens) {
+    if (team.thread < 32 && (onward >> distance & 1) != 0 && token < schedule.tile_tokens) {
       team.slots[token] = own_slot + distance;
     }
   }
