@@ -148,7 +148,10 @@ def test_plans_explain_themselves_and_can_be_forced(device):
     assert plan.kernel in str(plan) and "runs at 16 bits" in str(plan)
     for kernel, reason in plan.rejected.items():
         assert f"not {kernel}: {reason}" in str(plan)
-        if kernel.startswith("sm80") or plan.image == "sm_90":
+        if kernel == "sm80_per_slot":
+            with pytest.raises(ValueError, match=reason):
+                moe.plan(64, 2, kernel=kernel)
+        elif kernel.startswith("sm80") or plan.image == "sm_90":
             assert moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel == kernel
 
 

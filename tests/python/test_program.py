@@ -97,7 +97,8 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
     # Two dtypes, two layouts and two block sizes.
     gemms = re.findall(r"Function \w*4sm80\w*:\s+REG:\d+ STACK:(\d+)", own)
     names = [plan["kernel"], *plan["rejected"]]
-    assert len(gemms) == 8 * sum(name.startswith("sm80") for name in names)
+    # The per-slot kernel has a second for the down GEMM.
+    assert len(gemms) == 8 * (sum(name.startswith("sm80") for name in names) + 1)
     if gpu_name == 90:
         hopper = len(re.findall(r"Function \w*4sm90", usage))
         assert hopper == 4 * sum(name.startswith("sm90") for name in names)
