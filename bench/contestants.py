@@ -22,20 +22,23 @@ COLD_BYTES = 256 << 20
 class Weights:
     """Random codes, and scales between 1/4 and 4."""
 
-    def __init__(self, format: str, rows: int, columns: int) -> None:
-        self.format, self.rows, self.columns = format, rows, columns
+    def __init__(self, format: str, rows: int, columns: int, experts: int | None = None) -> None:
+        self.format, self.rows, self.columns, self.experts = format, rows, columns, experts
         self.block, low, high, dtype = {
             "nvfp4": (16, 0x28, 0x48, torch.float8_e4m3fn),
             "mxfp4": (32, 125, 129, torch.float8_e8m0fnu),
         }[format]
         random_bytes = partial(torch.randint, dtype=torch.uint8, device="cuda")
-        self.codes = random_bytes(256, (rows, columns // 2))
-        self.scales = random_bytes(low, high, (rows, columns // self.block)).view(dtype)
+        leading = (rows,) if experts is None else (experts, rows)
+        self.codes = random_bytes(256, (*leading, columns // 2))
+        self.scales = random_bytes(low, high, (*leading, columns // self.block)).view(dtype)
 
-    def dequantize(self) -> Tensor:
-        codes = torch.stack((self.codes & 15, self.codes >> 4), -1).view(self.rows, -1, self.block)
+    def dequantize(self, part: slice = slice(None)) -> Tensor:
+        """`part` is of the first dimension."""
+        codes, scales = self.codes[part], self.scales[part].float()
+        codes = torch.stack((codes & 15, codes >> 4), -1).view(*scales.shape, self.block)
         values = torch.tensor(E2M1, device="cuda")[codes.int()]
-        return (values * self.scales.float()[..., None]).flatten(1)
+        return (values * scales[..., None]).flatten(-2)
 
 
 @dataclass
@@ -93,12 +96,15 @@ def humming_layer(weights: Weights, precision: str) -> HummingLayer:
     tensors = {"weight": weights.codes.view(torch.int32), "weight_scale": weights.scales}
     if weights.format == "nvfp4":
         config |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-        tensors["weight_scale_2"] = torch.ones(1)
+        tensors["weight_scale_2"] = torch.ones(weights.experts or 1)
     layer = HummingLayer(
         weights.rows,
         weights.columns,
         weight_config=config,
         input_config={"dtype": "float8e4m3"} if precision == "a8" else None,
+        pad_n_to_multiple=256,  # Its tiles must divide the shape.
+        pad_k_to_multiple=128,
+        num_experts=weights.experts,
         torch_dtype=torch.bfloat16,
     ).cuda()
     layer.load_from_tensors(tensors)
