@@ -6,6 +6,7 @@ project(anyfp4 VERSION 0.1.0 LANGUAGES C CXX)
 set(ANYFP4_ALL_IMAGES sm_80 sm_87 sm_90 sm_100f sm_110f sm_120f compute_90)
 set(ANYFP4_GPU_IMAGES "${ANYFP4_ALL_IMAGES}" CACHE STRING
     "The GPU code to build, oldest first; empty for a CPU-only build")
+option(ANYFP4_CUTLASS "Use CUTLASS, for the native kernels of SM100, SM103 and SM110" ON)
 option(ANYFP4_TESTS "Build the tests" OFF)
 option(ANYFP4_PYTHON "Build the Python extension" OFF)
 
@@ -19,6 +20,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/Cuda.cmake)
+include(cmake/Cutlass.cmake)
 include(cmake/Dependencies.cmake)
 
 # Designated initializers leave fields to their defaults on purpose.

@@ -10,7 +10,7 @@ BIN := $(abspath $(VENV))/bin
 PACKAGES := cmake g++ ninja-build libcli11-dev libfmt-dev libhwy-dev nlohmann-json3-dev
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 
-.PHONY: run program test test-build lint format sanitize
+.PHONY: run program test test-build test-twins test-aarch64 lint format sanitize
 
 run: program
 	$(BUILD)/anyfp4 check "$(MODEL)"
@@ -47,9 +47,29 @@ format: $(VENV)/ready
 	clang-format -i $(SOURCES)
 	$(BIN)/ruff format
 
-# Needs a GPU.
-sanitize: test-build
-	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/tests/anyfp4_tests \
-	    --gtest_filter='*SmallLayers*/cuda' || exit; \
+# These two need an H100. Between them the twins have 188, 48 and 20 SMs.
+test-twins: test-build
+	for twin in sm_120 sm_121 sm_120,20 sm_100 sm_110 sm_89; do \
+	  export ANYFP4_TWIN=$$twin; \
+	  $(BUILD)/tests/anyfp4_tests --gtest_filter='-*/cpu' && \
+	    PYTHONPATH=$(BUILD)/python $(BIN)/pytest || exit; \
 	done
+
+sanitize: test-build
+	for twin in '' sm_120 sm_110; do for tool in memcheck racecheck; do \
+	  ANYFP4_TWIN=$$twin compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $(BUILD)/tests/anyfp4_tests --gtest_filter='*SmallLayers*/cuda' || exit; \
+	done; done
+
+# Needs Debian. nvcc is the host's, and NVIDIA's wheel has the runtime for Arm.
+ARM_CUDA := $(abspath build/aarch64/cuda)
+test-aarch64:
+	dpkg --add-architecture arm64
+	scripts/install-system-packages $(PACKAGES) g++-aarch64-linux-gnu qemu-user python3-pip \
+	  libfmt-dev:arm64 libgmock-dev:arm64 libgtest-dev:arm64 libhwy-dev:arm64
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --platform manylinux2014_aarch64 \
+	  --target $(ARM_CUDA) 'nvidia-cuda-runtime==13.0.*'
+	cmake --preset aarch64 -DANYFP4_TESTS=ON -DANYFP4_CUDA_LIBRARIES=$(ARM_CUDA)/nvidia/cu13/lib
+	cmake --build --preset aarch64 -j $(JOBS)
+	qemu-aarch64 -cpu cortex-a76 build/aarch64/tests/anyfp4_tests \
+	  --gtest_filter='-*.C7*:*.I2*:*.G1*:*Tune*'

@@ -98,8 +98,8 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
   const WeightShape shape{format, usual_block(format), own.rows, own.columns};
   LayerSpec spec =
       own.experts > 0 ? random.moe(shape, own.experts, own.activation) : random.linear(shape);
-  // The layers allow anything, and each batch's plan what that batch does.
-  spec.precision = Precision::kA4;
+  // The layers allow what any batch does, and each plan what its own does.
+  for (const Batch& batch : batches) spec.precision = std::max(spec.precision, batch.precision);
   const std::vector<Layer> copies =
       cold_copies(spec, backend, parse_option<Layout>("layout", options.run.layout));
 
@@ -109,7 +109,7 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
     Problem problem = copies.front().problem(batch.tokens, own.top_k, dtype);
     problem.precision = batch.precision;
     problem.routed_experts = std::ssize(inputs.expert_map);
-    const Plan plan = select_plan(problem, backend.device(), options.run.kernel);
+    const Plan plan = select_plan(problem, copies.front().device(), options.run.kernel);
     Benchmark benchmark(copies, spec, inputs);
     const bool passed = benchmark.check(plan).wrong == 0;
     const double us = benchmark.time_us(plan, true);
@@ -135,7 +135,7 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
 void print_cells(const Report& cells, const Device& device, const Rates& rates) {
   fmt::print("{}: reads {:.0f} GB/s", device.name, rates.bytes_per_us / 1e3);
   if (device.is_gpu()) fmt::print(", mma.sync does {:.0f} TFLOP/s", rates.mma_flops_per_us / 1e6);
-  if (rates.fp8_flops_per_us > rates.mma_flops_per_us) {
+  if (rates.flops_per_us > rates.mma_flops_per_us) {
     fmt::print(", wgmma {:.0f} in BF16 and {:.0f} in FP8", rates.flops_per_us / 1e6,
                rates.fp8_flops_per_us / 1e6);
   }

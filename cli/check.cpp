@@ -19,13 +19,13 @@ constexpr double kTimingBudgetUs = 2000;
 Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inputs,
                    const std::string& kernel) {
   const Problem problem = layer.problem(inputs.tokens, inputs.top_k, inputs.dtype);
-  const Plan plan = select_plan(problem, layer.backend().device(), kernel);
+  const Plan plan = select_plan(problem, layer.device(), kernel);
   const Trial trial(layer, inputs);
   layer.run(trial.call(), plan);
   Reference reference(spec, inputs,
                       std::max(kFewestSampled, kReferenceProducts / problem.products_per_token()));
   const std::vector<float> output = trial.output(reference.sample());
-  const Comparison result = compare(reference.at(plan.precision), output);
+  const Comparison result = compare(reference.at(plan.arithmetic()), output);
 
   const int calls = layer.backend().device().is_gpu() ? kTimedCalls : 1;
   const auto work = [&](void* stream) {
@@ -33,15 +33,15 @@ Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inpu
     call.queue.stream = stream;
     for (int i = 0; i < calls; ++i) layer.run(call, plan);
   };
-  Report report = {{"tokens", inputs.tokens},
-                   {"kernel", plan.first.kernel->name},
-                   {"precision", name_of(plan.precision)},
-                   {"passed", result.wrong == 0},
-                   {"compared_tokens", reference.sample().size()},
-                   {"error_over_tolerance", std::min(result.worst, 1e30)},
-                   {"error_against_16_bits",
-                    std::fmin(relative_error(reference.at(Precision::kA16), output), 1e30)},
-                   {"us", median_us(layer.backend(), work, kTimingBudgetUs) / calls}};
+  Report report = {
+      {"tokens", inputs.tokens},
+      {"kernel", plan.first.kernel->name},
+      {"precision", name_of(plan.precision())},
+      {"passed", result.wrong == 0},
+      {"compared_tokens", reference.sample().size()},
+      {"error_over_tolerance", std::min(result.worst, 1e30)},
+      {"error_against_16_bits", std::fmin(relative_error(reference.at({}), output), 1e30)},
+      {"us", median_us(layer.backend(), work, kTimingBudgetUs) / calls}};
   if (result.wrong > 0) {
     report["failure"] = fmt::format("{} outputs are wrong; {}", result.wrong, result.worst_element);
   }

@@ -56,4 +56,19 @@ struct BenchOptions {
 
 int bench(const BenchOptions& options);
 
+struct TuneOptions {
+  std::string device;
+  double seconds = 30;
+  bool json = false;
+};
+
+int tune(const TuneOptions& options);
+
+struct SupportOptions {
+  bool markdown = false;
+  bool json = false;
+};
+
+int support(const SupportOptions& options);
+
 }  // namespace anyfp4::cli

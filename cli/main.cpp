@@ -14,9 +14,12 @@ void add_tokens(CLI::App& command, std::vector<int64_t>& tokens, const std::stri
       ->check(CLI::Range(1, 1 << 30).description(""));
 }
 
+void add_device(CLI::App& command, std::string& device) {
+  command.add_option("--device", device, "cpu, cuda or cuda:N (default: the GPU if there is one)");
+}
+
 void add_run_options(CLI::App& command, RunOptions& options, const std::string& usual_tokens) {
-  command.add_option("--device", options.device,
-                     "cpu, cuda or cuda:N (default: the GPU if there is one)");
+  add_device(command, options.device);
   add_tokens(command, options.tokens, usual_tokens);
   command.add_option("--dtype", options.dtype, "bf16 (default), fp16, or on the CPU fp32");
   command.add_option("--precision", options.precision, "The lowest allowed: a16, a8 or a4");
@@ -66,12 +69,31 @@ int run(int argc, char** argv) {
       ->delimiter(',');
   add_run_options(bench_command, bench_options.run, "1,16,256");
 
+  TuneOptions tune_options;
+  CLI::App& tune_command = *app.add_subcommand(
+      "tune",
+      "Verify and time every kernel on this GPU, admit the native ones, and save a profile");
+  add_device(tune_command, tune_options.device);
+  tune_command
+      .add_option("--time-limit", tune_options.seconds, "Seconds for each kernel (default: 30)")
+      ->check(CLI::Range(0.001, 86400.0).description(""));
+  tune_command.add_flag("--json", tune_options.json, "Print JSON");
+
+  SupportOptions support_options;
+  CLI::App& support_command = *app.add_subcommand(
+      "support", "Show what runs for each GPU, format, precision and operation, and how we know");
+  support_command.add_flag("--json", support_options.json, "Print JSON")
+      ->excludes(
+          support_command.add_flag("--markdown", support_options.markdown, "Print Markdown"));
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kSuccess : kBadInput;
   }
   if (plan_command) return plan(plan_options);
+  if (tune_command) return tune(tune_options);
+  if (support_command) return support(support_options);
   return check_command ? check(check_path, check_options) : bench(bench_options);
 }
 

@@ -39,7 +39,10 @@ void print_plan(const Report& report, const std::vector<int64_t>& tokens) {
   for (const Report& layer : report["layers"]) {
     Row row = {layer["name"], format_format(layer), layer["precision"], format_shape(layer)};
     for (const Report& plan : layer["plans"]) {
-      row.push_back(plan["kernel"]);
+      const std::string now = plan["kernel"];
+      const std::string tuned = plan["kernel_after_tune"];
+      row.push_back(now == tuned ? now : fmt::format("{} -> {}", now, tuned));
+      if (now != tuned) notes.insert("the kernel after an arrow takes over after `anyfp4 tune`");
       for (const std::string note : plan["notes"]) notes.insert(note);
     }
     row.insert(row.end(), {layer["count"].dump(), format_bytes(layer["packed_bytes"])});
@@ -69,8 +72,8 @@ int plan(const PlanOptions& options) {
       .precision = parse_option<core::Precision>("precision", options.precision),
       .tensor_parallel = options.tensor_parallel};
   if (!options.tokens.empty()) model.tokens = options.tokens;
-  const core::Device device =
-      options.gpu.empty() ? core::find_backend("").device() : core::describe_device(options.gpu);
+  const core::Device device = options.gpu.empty() ? *core::find_backend("").tuned_device()
+                                                  : core::describe_device(options.gpu);
   const Report report = core::plan_model(options.path, device, model);
   if (options.json) {
     fmt::print("{}\n", core::dump(report, 2));

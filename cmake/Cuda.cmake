@@ -1,4 +1,4 @@
-# Finds nvcc and sets ANYFP4_WITH_CUDA, ANYFP4_WITH_SM90 and ANYFP4_BUILT_IMAGES.
+# Finds nvcc, sets ANYFP4_WITH_CUDA, and says which kernels are built for which images.
 include(CheckLanguage)
 
 set(ANYFP4_WITH_CUDA 0)
@@ -15,7 +15,7 @@ endif()
 # Our own -gencode flags: CMake before 3.31 refuses family targets such as 120f.
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
-find_package(CUDAToolkit 13 REQUIRED)
+find_package(CUDAToolkit 12.9 REQUIRED)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake 3.25.1 lacks these two
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -26,6 +26,23 @@ set(ANYFP4_BUILT_IMAGES ${ANYFP4_GPU_IMAGES})
 string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr --compress-mode=size")
 if(sm_90 IN_LIST ANYFP4_GPU_IMAGES)
   set(ANYFP4_WITH_SM90 1)
+  # For the tests, an H100 runs the kernels of other GPUs.
+  if(ANYFP4_TESTS)
+    set(ANYFP4_TWIN_IMAGE sm_90)
+  endif()
+endif()
+
+# src/plan/device.cpp follows the same rules.
+function(anyfp4_images_matching result pattern)
+  set(images ${ANYFP4_GPU_IMAGES})
+  list(FILTER images INCLUDE REGEX ${pattern})
+  set(${result} ${images} PARENT_SCOPE)
+endfunction()
+anyfp4_images_matching(ANYFP4_SM100_IMAGES "^sm_1[01].[af]$")
+anyfp4_images_matching(ANYFP4_SM120_IMAGES "^sm_12.[af]$")
+anyfp4_images_matching(ANYFP4_FP8_IMAGES "^sm_12")
+if(ANYFP4_GPU_IMAGES MATCHES "sm_8[069]")
+  list(APPEND ANYFP4_FP8_IMAGES sm_89)
 endif()
 
 # Images go by target, so that a kernel for one GPU is never built for another with an empty body.

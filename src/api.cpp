@@ -247,7 +247,7 @@ anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyfp4_call* ca
     const Layer& own = non_null(layer, "layer")->layer;
     const Call given = to_call(call);
     const Problem piece = own.piece(given);
-    Report report = explain(piece, own.backend().device(), given.kernel);
+    Report report = explain(piece, own.device(), given.kernel);
     if (piece.tokens < given.tokens) {
       report["tokens"] = given.tokens;
       report["notes"].push_back(
@@ -330,7 +330,7 @@ anyfp4_status anyfp4_plan_model(const char* folder, const anyfp4_plan_options* o
                          .tensor_parallel = given.tensor_parallel != 0 ? given.tensor_parallel : 1};
     if (given.tokens != 0) own.tokens = {given.tokens};
     const Device device =
-        given.gpu != nullptr ? describe_device(given.gpu) : find_backend("").device();
+        given.gpu != nullptr ? describe_device(given.gpu) : *find_backend("").tuned_device();
     return_json(plan_model(non_null(folder, "folder"), device, own), json);
   });
 }

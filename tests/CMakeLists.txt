@@ -1,6 +1,7 @@
 add_executable(anyfp4_tests
   activations_test.cpp
   api_test.cpp
+  block_scaled_test.cpp
   c_api_caller.c
   device_test.cpp
   formats_test.cpp
@@ -9,15 +10,25 @@ add_executable(anyfp4_tests
   hopper_test.cpp
   memory_test.cpp
   planner_test.cpp
+  profile_test.cpp
   routing_test.cpp
   scales_test.cpp
   schedule_test.cpp
   shapes_test.cpp
-  streams_test.cpp)
+  streams_test.cpp
+  tune_test.cpp)
 target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_harness GTest::gmock_main)
 set_target_properties(anyfp4_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 if(ANYFP4_WITH_CUDA)
-  target_sources(anyfp4_tests PRIVATE neighbours.cu)
+  target_sources(anyfp4_tests PRIVATE faults.cu neighbours.cu)
   anyfp4_build_for(anyfp4_tests ${ANYFP4_GPU_IMAGES})
+endif()
+if(ANYFP4_CUTLASS_INCLUDE)
+  # Host code alone, so one image will do.
+  add_library(anyfp4_cute_layouts OBJECT cute_layouts.cu)
+  target_include_directories(anyfp4_cute_layouts PRIVATE ../src)
+  target_include_directories(anyfp4_cute_layouts SYSTEM PRIVATE ${ANYFP4_CUTLASS_INCLUDE})
+  anyfp4_build_for(anyfp4_cute_layouts sm_90)
+  target_sources(anyfp4_tests PRIVATE twin_test.cpp $<TARGET_OBJECTS:anyfp4_cute_layouts>)
 endif()
 add_test(NAME anyfp4_tests COMMAND anyfp4_tests)

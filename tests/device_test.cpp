@@ -18,6 +18,26 @@ T padded(const std::vector<T>& values, int64_t index) {
   return values[std::min(index, std::ssize(values) - 1)];
 }
 
+// Not the planner's own rule, so that a wrong refusal fails a test rather than skips it.
+bool takes_weights(std::string_view kernel, const Problem& problem) {
+  const auto has = [&](const char* part) { return kernel.find(part) != std::string_view::npos; };
+  const auto all = [&](Format format, int block) {
+    const auto is = [&](const WeightShape& own) {
+      return own.format == format && own.block == block;
+    };
+    return is(problem.first) && (!problem.is_moe() || is(problem.down));
+  };
+  if (has("_fp8_")) return problem.scale_span <= 11;
+  if (has("_nvfp4_")) return all(Format::kNvfp4, 16);
+  return !has("_mxfp") || (all(Format::kMxfp4, 32) && problem.scale_span <= 64);
+}
+
+// NVFP4 holds 1 only with a scale of a sixth of a power of two.
+Weight exact_on_ones(Weight weight) {
+  weight.experts[0].input_scale = 1.0F / 96;
+  return weight;
+}
+
 }  // namespace
 
 INSTANTIATE_TEST_SUITE_P(On, DeviceTest, testing::Values("cpu", "cuda"),
@@ -45,7 +65,7 @@ std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision preci
     if (kernel.is_for_moe() && !moe) continue;
     if (kernel.family == Family::kPerSlot && (tokens > 16 || top_k > 32)) continue;
     // The CPU's one kernel is the planner's choice.
-    if (on_gpu() && kernel.precision == precision &&
+    if (on_gpu() && kernel.precision() == precision &&
         device_refusal(kernel, layout, backend().device()) == nullptr) {
       names.emplace_back(kernel.name);
     }
@@ -55,7 +75,7 @@ std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision preci
 
 void DeviceTest::for_each_kernel(const LayerSpec& spec, const Inputs& inputs,
                                  const Visitor& visit) {
-  for (const Precision precision : {Precision::kA16, Precision::kA8}) {
+  for (const Precision precision : {Precision::kA16, Precision::kA8, Precision::kA4}) {
     for (const Layout layout : layouts()) {
       const std::vector names =
           kernels(layout, precision, spec.down.has_value(), inputs.tokens, inputs.top_k);
@@ -63,11 +83,10 @@ void DeviceTest::for_each_kernel(const LayerSpec& spec, const Inputs& inputs,
       LayerSpec allowing = spec;
       allowing.precision = std::max(spec.precision, precision);
       const Layer layer(allowing, backend(), layout);
-      if (precision == Precision::kA8 && layer.problem(1, 1, inputs.dtype).scale_span > 11)
-        continue;
       Trial trial(layer, inputs);
       const Call fresh = trial.call();
       for (const std::string_view kernel : names) {
+        if (!takes_weights(kernel, layer.problem(1, 1, inputs.dtype))) continue;
         SCOPED_TRACE(fmt::format("kernel '{}', {} layout, {}, {} tokens, {}/{} {}x{}", kernel,
                                  name_of(layout), name_of(inputs.dtype), inputs.tokens,
                                  name_of(spec.parts[0].shape.format), spec.parts[0].shape.block,
@@ -88,8 +107,8 @@ std::vector<float> DeviceTest::run(const Layer& layer, const Trial& trial) {
 }
 
 void DeviceTest::expect_match(Reference& reference, const Layer& layer, const Trial& trial) {
-  const Comparison result =
-      compare(reference.at(layer.plan(trial.call()).precision), trial.output(reference.sample()));
+  const Comparison result = compare(reference.at(layer.plan(trial.call()).arithmetic()),
+                                    trial.output(reference.sample()));
   EXPECT_EQ(result.wrong, 0) << result.worst_element;
 }
 
@@ -134,25 +153,33 @@ void DeviceTest::expect_values(std::span<const float> actual, int64_t width, Dty
 void DeviceTest::expect_rows(const LayerSpec& spec, const Token& token,
                              const std::vector<double>& row) {
   for (const Dtype dtype : token.only ? std::vector{*token.only} : dtypes()) {
-    const Expected fp8 =
-        expected_output(spec, repeat(spec, token, 1, dtype), sample_tokens(1, 1), Precision::kA8);
-    for (int64_t i = 0; i < std::ssize(fp8.value); ++i) {
-      // No case rounds more than one operand inexactly.
-      ASSERT_NEAR(fp8.value[i], padded(row, i), std::abs(padded(row, i)) / 16) << "output " << i;
+    const Inputs one = repeat(spec, token, 1, dtype);
+    Reference reference(spec, one);
+    const auto check = [&](const Layer& layer, const Trial& trial) {
+      const std::vector<float> actual = run(layer, trial);
+      const Plan plan = layer.plan(trial.call());
+      if (plan.precision() == Precision::kA16) {
+        return expect_values(actual, layer.outputs(), dtype, row);
+      }
+      const Expected& expected = reference.at(plan.arithmetic());
+      for (size_t first = 0; first < actual.size(); first += layer.outputs()) {
+        const Comparison result =
+            compare(expected, std::span(actual).subspan(first, layer.outputs()));
+        ASSERT_EQ(result.wrong, 0) << result.worst_element;
+      }
+    };
+    // The most that one rounding costs a block's largest value. No case has much more than one.
+    for (const auto& [input, roundoff] :
+         {std::pair{InputFormat::kFp8, 1.0 / 16},
+          {spec.parts[0].shape.block == 16 ? InputFormat::kNvfp4 : InputFormat::kMxfp4, 1.0 / 5}}) {
+      const std::vector<double>& values = reference.at({input}).value;
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        ASSERT_NEAR(values[i], padded(row, i), std::abs(padded(row, i)) * roundoff)
+            << name_of(input) << ", output " << i;
+      }
     }
     for (const int64_t tokens : kBatches) {
-      for_each_kernel(spec, repeat(spec, token, tokens, dtype),
-                      [&](const Layer& layer, const Trial& trial) {
-                        const std::vector<float> actual = run(layer, trial);
-                        if (layer.plan(trial.call()).precision == Precision::kA16) {
-                          return expect_values(actual, layer.outputs(), dtype, row);
-                        }
-                        for (size_t first = 0; first < actual.size(); first += layer.outputs()) {
-                          const Comparison result =
-                              compare(fp8, std::span(actual).subspan(first, layer.outputs()));
-                          ASSERT_EQ(result.wrong, 0) << result.worst_element;
-                        }
-                      });
+      for_each_kernel(spec, repeat(spec, token, tokens, dtype), check);
     }
   }
 }
@@ -173,9 +200,9 @@ Weight DeviceTest::made_of(const WeightShape& shape, const Bytes& code, const By
 }
 
 Weight DeviceTest::flat(int64_t columns, float value, int64_t rows) {
-  return made_of(
+  return exact_on_ones(made_of(
       {Format::kNvfp4, 16, rows, columns}, [&](auto...) { return code_of(value); },
-      [](auto...) { return kE4M3One; });
+      [](auto...) { return kE4M3One; }));
 }
 
 Weight DeviceTest::flat_mxfp4(float value, int scale_byte) {
@@ -191,7 +218,7 @@ Weight DeviceTest::identity(float scale) {
       [&](int64_t row, int64_t k) { return row == k ? code_of(std::copysign(1.0F, scale)) : 0; },
       [](auto...) { return kE4M3One; });
   weight.experts[0].global_scale = std::abs(scale);
-  return weight;
+  return exact_on_ones(weight);
 }
 
 LayerSpec DeviceTest::probe(ActivationKind kind, float gate, float up) {

@@ -1,5 +1,6 @@
 // The fixture of the kernel suite. A test runs once for the CPU and once for the GPU, and its
 // helpers go through every kernel, layout and dtype there. Test names carry the hazard's label.
+// With ANYFP4_TWIN set, the GPU's kernels are those of the one that it stands in for.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -47,8 +48,8 @@ class DeviceTest : public testing::TestWithParam<const char*> {
 
   using Visitor = std::function<void(const Layer&, Trial&)>;
 
-  // Gives `visit` a fresh trial for each layout and kernel. It has not run yet. The FP8 kernels
-  // get a copy of the layer that allows them, unless its scales lie too far apart.
+  // Gives `visit` a fresh trial for each layout and kernel. It has not run yet. Kernels of
+  // fewer bits get a copy of the layer that allows them, if they take its format and its scales.
   static void for_each_kernel(const LayerSpec& spec, const Inputs& inputs, const Visitor& visit);
 
   static std::vector<float> run(const Layer& layer, const Trial& trial);
@@ -61,7 +62,7 @@ class DeviceTest : public testing::TestWithParam<const char*> {
                                int64_t most_tokens = INT64_MAX);
 
   // At every batch size and dtype, each row must be `row` (padded with its last value), to one
-  // rounding of the output. In FP8 it must match the reference, which must be near `row`.
+  // rounding of the output. With fewer bits it must match the reference, which must be near `row`.
   static void expect_rows(const LayerSpec& spec, const Token& token,
                           const std::vector<double>& row);
 

@@ -40,7 +40,7 @@ TEST_P(DeviceTest, AStaticScaleIsUsedOnlyWhereItIsSafe) {
     spec.parts[0].experts[0].input_scale_fp8 = first;
     spec.parts[1].experts[0].input_scale_fp8 = second;
     const Inputs inputs = repeat(spec, {.x = {x}}, 3, Dtype::kBf16);
-    EXPECT_EQ(Reference(spec, inputs).at(Precision::kA8).value, std::vector(3 * 32, y));
+    EXPECT_EQ(Reference(spec, inputs).at({InputFormat::kFp8}).value, std::vector(3 * 32, y));
     expect_reference(spec, inputs);
   }
 }
@@ -62,7 +62,7 @@ TEST_P(DeviceTest, EveryCodeTimesEveryScaleThatFp8Holds) {
     for (int i = 0; i < 416; ++i) inputs.x[size_t{417} * i] = 1;
     Reference reference(spec, inputs);
     if (!nvfp4) {
-      EXPECT_EQ(reference.at(Precision::kA8).value, reference.at(Precision::kA16).value);
+      EXPECT_EQ(reference.at({InputFormat::kFp8}).value, reference.at({}).value);
     }
     expect_reference(spec, inputs);
   }
@@ -97,17 +97,28 @@ TEST_P(DeviceTest, ExactlySummableLayers) {
       Inputs inputs = random_inputs(random(), spec, 150, 2, Dtype::kFp16);
       for (float& x : inputs.x) x = static_cast<float>(engine() % 3) - 1;
       std::fill(inputs.weights.begin(), inputs.weights.end(), 1);
-      const std::vector<double> exact = Reference(spec, inputs).at(Precision::kA16).value;
+      Reference reference(spec, inputs);
       for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-        EXPECT_TRUE(run(layer, trial) == std::vector<float>(exact.begin(), exact.end()));
+        // NVFP4 turns 1 into 33/32, and BF16 sums lose bits, but each leaves the sums exact.
+        const Arithmetic own = layer.plan(trial.call()).arithmetic();
+        const bool rounds = own.input == InputFormat::kNvfp4 || own.bf16_sums;
+        std::vector<float> exact;
+        for (const double y : reference.at(rounds ? own : Arithmetic{}).value) {
+          exact.push_back(rounds ? round_to(inputs.dtype, static_cast<float>(y))
+                                 : static_cast<float>(y));
+        }
+        EXPECT_TRUE(run(layer, trial) == exact);
       });
     }
   }
 }
 
 TEST_P(DeviceTest, AnInputThatIsNotFiniteIsNotHidden) {
-  const LayerSpec spec{.parts = {flat(32, 1)}};
-  for (const float bad : {INFINITY, NAN}) {
+  for (const auto& [weight, bad] : {std::pair{flat(32, 1), INFINITY},
+                                    {flat(32, 1), NAN},
+                                    {flat_mxfp4(1, 127), INFINITY},
+                                    {flat_mxfp4(1, 127), NAN}}) {
+    const LayerSpec spec{.parts = {weight}};
     for_each_kernel(spec, repeat(spec, {.x = {bad, 1}}, 2, Dtype::kBf16),
                     [](const Layer& layer, const Trial& trial) {
                       backend().fill(trial.call().out, 0, size_t{2} * 16 * 2);

@@ -22,21 +22,26 @@ TEST_P(FullSizeTest, MatchesTheReference) {
   const Model& model = GetParam();
   Synthetic random;
   LayerSpec spec = random.moe(model.up, model.experts, model.activation, model.bias);
-  spec.precision = Precision::kA8;
+  spec.precision = Precision::kA4;
   const Layer layer(spec, *gpu);
   for (const int64_t tokens : {1, 2, 9, 1000, 32768}) {
     SCOPED_TRACE(fmt::format("{} tokens", tokens));
     const Inputs inputs = random_inputs(random, spec, tokens, model.top_k, Dtype::kBf16);
     const Trial trial(layer, inputs);
     Reference reference(spec, inputs, 24);
-    for (const Precision allowed : {Precision::kA16, Precision::kA8}) {
+    for (const Precision allowed : {Precision::kA16, Precision::kA8, Precision::kA4}) {
       Problem problem = layer.problem(tokens, model.top_k, inputs.dtype);
       problem.precision = allowed;
       const Plan plan = select_plan(problem, gpu->device());
-      if (plan.precision != allowed) continue;
+      if (tokens == 32768 && allowed == Precision::kA4 && gpu->device().has_fp4() &&
+          gpu->device().has_cutlass) {
+        EXPECT_TRUE(plan.first.kernel->is_native());
+      }
+      if (plan.precision() != allowed) continue;
       trial.poison();
       layer.run(trial.call(), plan);
-      const Comparison result = compare(reference.at(allowed), trial.output(reference.sample()));
+      const Comparison result =
+          compare(reference.at(plan.arithmetic()), trial.output(reference.sample()));
       EXPECT_EQ(result.wrong, 0) << result.worst_element;
       // What wasn't written, here or in an earlier step, is still NaN.
       const std::vector<float> all = trial.output();

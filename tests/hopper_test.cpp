@@ -9,7 +9,7 @@ class HopperTest : public DeviceTest {
  protected:
   void SetUp() override {
     DeviceTest::SetUp();
-    if (!IsSkipped() && kernels(Layout::kTiled, Precision::kA8, false, 1, 1).empty()) {
+    if (!IsSkipped() && backend().device().image != "sm_90") {
       GTEST_SKIP() << "needs an sm_90 GPU";
     }
   }

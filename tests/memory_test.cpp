@@ -86,7 +86,7 @@ TEST_P(DeviceTest, I3ALongBatchRunsInPiecesUnderTheLimit) {
   // Pieces of 101, 101 and 99 tokens, and of 2, 2 and 1.
   for (const auto& [tokens, room] : {std::pair{301, 120}, {5, 2}}) {
     for (LayerSpec spec : {moe, linear}) {
-      spec.precision = Precision::kA8;
+      spec.precision = Precision::kA4;
       spec.workspace_limit = Layer(spec, backend()).workspace_bytes(room, 3);
       Inputs inputs = random_inputs(random(), spec, tokens, 3, Dtype::kBf16);
       inputs.ids_dtype = Dtype::kInt64;

@@ -27,6 +27,26 @@ Problem moe(int64_t hidden, int64_t intermediate, int64_t experts, int64_t top_k
           .top_k = top_k};
 }
 
+Problem in(Format format, Problem problem) {
+  problem.first.format = problem.down.format = format;
+  problem.first.block = problem.down.block = usual_block(format);
+  return problem;
+}
+
+bool is_for(std::string_view kernel, int capability) {
+  if (kernel.starts_with("sm89")) return capability == 89 || capability >= 120;
+  if (kernel.starts_with("sm90")) return capability == 90;
+  if (kernel.starts_with("sm100")) return capability >= 100 && capability <= 110;
+  return !kernel.starts_with("sm120") || capability >= 120;
+}
+
+// As a layer would have it, on the layout that it would get.
+Report plan_of(Problem problem, Precision allowed, const Device& device) {
+  problem.precision = allowed;
+  problem.layout = default_layout(problem, device);
+  return explain(problem, device);
+}
+
 void expect_fit(const Plan& plan, int limit) {
   for (const Launch& launch : {plan.first, plan.down}) {
     EXPECT_GE(launch.spare_shared_bytes, 0);
@@ -43,13 +63,16 @@ TEST(Planner, H1EveryPlanOfEveryKernelFits) {
       for (Problem problem : {linear(1, 16, tokens), linear(4096, 12288, tokens),
                               linear(10304, 2688, tokens), linear(202048, 5120, tokens),
                               moe(2048, 512, 512, 10, tokens), moe(4096, 14336, 8, 2, tokens)}) {
-        problem.precision = Precision::kA8;
+        problem.precision = Precision::kA4;
         for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
-          const bool portable = std::string_view(kernel.name).starts_with("sm80");
-          if (!portable && capability != 90) continue;
-          if (kernel.is_for_moe() && !problem.is_moe()) continue;
+          const std::string_view name = kernel.name;
+          if (!is_for(name, capability) || (kernel.is_for_moe() && !problem.is_moe())) continue;
           if (kernel.family == Family::kPerSlot && tokens > 16) continue;
-          expect_fit(select_plan(problem, device, kernel.name), portable ? 101376 : 232448);
+          problem.layout = kernel.is_native() ? Layout::kBlackwell : Layout::kTiled;
+          const Problem own =
+              kernel.is_native() ? in(weight_format(kernel.input), problem) : problem;
+          const bool large = name.starts_with("sm90") || name.starts_with("sm100");
+          expect_fit(select_plan(own, device, name), large ? 232448 : 101376);
         }
       }
     }
@@ -104,7 +127,7 @@ TEST(Planner, H5EveryOtherKernelHasAReason) {
   Problem problem = moe(2880, 2880, 128, 4, 64);
   problem.precision = Precision::kA8;
   problem.dtype = Dtype::kFp16;
-  const Report usual = explain(problem, describe_gpu(120, ANYFP4_ALL_IMAGES));
+  const Report usual = explain(problem, describe_gpu(86, ANYFP4_ALL_IMAGES));
   EXPECT_EQ(usual["precision"], "a16");
   EXPECT_THAT(usual["notes"].dump(), HasSubstr("a8 is allowed, but runs at 16 bits"));
   EXPECT_EQ(usual["rejected"].size(), kKernels.size() - 2);
@@ -137,6 +160,98 @@ TEST(Planner, HopperUsesFp8WhereItIsAllowedFasterAndHoldsTheScales) {
   problem.tokens = 2048;
   problem.scale_span = 12;
   expect("a16", "runs at 16 bits: a row's scales lie more than 2^11 apart");
+}
+
+TEST(Planner, AKernelIsRefusedOnEveryGpuThatItIsNotFor) {
+  for (const int capability : kCapabilities) {
+    for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
+      EXPECT_EQ(device_refusal(kernel, describe_gpu(capability, ANYFP4_ALL_IMAGES)) == nullptr,
+                is_for(kernel.name, capability))
+          << kernel.name << " on " << capability;
+    }
+  }
+}
+
+TEST(Planner, NativeKernelsAwaitAdmission) {
+  for (const int capability : {100, 103, 110, 120, 121}) {
+    const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
+    const std::string family = capability < 120 ? "sm100_" : "sm120_";
+    for (const auto& [format, allowed, input] :
+         {std::tuple{Format::kNvfp4, Precision::kA4, "nvfp4"},
+          {Format::kMxfp4, Precision::kA4, "mxfp4"},
+          {Format::kMxfp4, Precision::kA8, "mxfp8"}}) {
+      for (Problem problem :
+           {in(format, linear(4096, 4096, 8192)), in(format, moe(2880, 2880, 32, 4, 8192))}) {
+        const Report before = plan_of(problem, allowed, device);
+        const Report after = plan_of(problem, allowed, after_tune(device));
+        EXPECT_THAT(before["kernel"], StartsWith("sm8"));
+        EXPECT_EQ(before["layout"], "tiled");
+        EXPECT_EQ(before["kernel_after_tune"], after["kernel"]);
+        EXPECT_THAT(after["kernel"], StartsWith(family + input));
+        EXPECT_EQ(after["layout"], "blackwell");
+        // Decode reads the same copy at 16 bits.
+        for (problem.tokens = 1; problem.tokens <= 16; ++problem.tokens) {
+          EXPECT_EQ(plan_of(problem, allowed, after_tune(device))["precision"], "a16");
+        }
+      }
+    }
+    const Report waiting = plan_of(linear(4096, 4096, 8192), Precision::kA4, device);
+    EXPECT_THAT(waiting["notes"].dump(), HasSubstr("await admission by `anyfp4 tune`"));
+  }
+}
+
+TEST(Planner, OnlyLayersThatANativeKernelTakesGetItsLayout) {
+  const Device device = after_tune(describe_gpu(120, ANYFP4_ALL_IMAGES));
+  Problem problem = linear(4096, 4096, 8192);
+  EXPECT_EQ(plan_of(problem, Precision::kA16, device)["layout"], "tiled");
+  // No MMA takes NVFP4 with FP8, or NVFP4 in blocks of 32.
+  EXPECT_THAT(plan_of(problem, Precision::kA8, device)["kernel"], StartsWith("sm89_fp8"));
+  problem.first.block = 32;
+  EXPECT_THAT(plan_of(problem, Precision::kA4, device)["kernel"], StartsWith("sm89_fp8"));
+  Problem mixed = moe(2880, 2880, 32, 4, 8192);
+  mixed.down = {Format::kNvfp4, 16, 2880, 2880};
+  EXPECT_EQ(plan_of(mixed, Precision::kA4, device)["layout"], "tiled");
+}
+
+TEST(Planner, H4ABuildWithoutANativeKernelsCodeSaysSo) {
+  const auto expect = [](const Device& device, const char* note) {
+    const Report plan = plan_of(linear(4096, 4096, 8192), Precision::kA4, after_tune(device));
+    EXPECT_THAT(plan["kernel_after_tune"], StartsWith("sm80_prefill"));
+    EXPECT_THAT(plan["notes"].dump(), HasSubstr(note));
+  };
+  expect(describe_gpu(100, ANYFP4_ALL_IMAGES, false), "this build was made without CUTLASS");
+  expect(describe_gpu(120, "sm_90+compute_90"), "no kernel with fewer for this device");
+  expect(describe_gpu(130, ANYFP4_ALL_IMAGES), "no kernel with fewer for this device");
+}
+
+TEST(Planner, ADroppedKernelIsReplaced) {
+  Device device = after_tune(describe_gpu(120, ANYFP4_ALL_IMAGES));
+  for (const int64_t tokens : {1, 8192}) {
+    const std::string first = plan_of(linear(4096, 4096, tokens), Precision::kA4, device)["kernel"];
+    for (const Kernel& kernel : kKernels) {
+      if (kernel.name == first) device.tuning[index_of(kernel)] = {Verdict::kDropped, "it trapped"};
+    }
+    const Report plan = plan_of(linear(4096, 4096, tokens), Precision::kA4, device);
+    EXPECT_EQ(plan["rejected"][first], "`anyfp4 tune` dropped it: it trapped");
+    EXPECT_THAT(plan["kernel"], StartsWith(tokens == 1 ? "sm80_" : "sm120_nvfp4"));
+    EXPECT_NE(plan["kernel"], "sm80_scalar");
+  }
+}
+
+TEST(Planner, TimingsCorrectOnlyLargeErrors) {
+  KernelRecord record{Verdict::kPassed, "", {{16, 16, 1, 11, 10}, {4096, 4096, 1, 40, 10}}};
+  EXPECT_EQ(correction({}, 100), 1);
+  EXPECT_EQ(correction(record, 1), 1);
+  EXPECT_NEAR(correction(record, 256), std::sqrt(1.1 * 4) / std::exp(0.2), 1e-9);
+  EXPECT_NEAR(correction(record, 1e6), 4 / std::exp(0.2), 1e-9);
+
+  // A native kernel that turned out slow isn't used.
+  Device device = describe_gpu(100, ANYFP4_ALL_IMAGES);
+  record.timings.back().us = 1000;
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.is_native()) device.tuning[index_of(kernel)] = record;
+  }
+  EXPECT_EQ(plan_of(linear(4096, 4096, 8192), Precision::kA4, device)["precision"], "a16");
 }
 
 TEST(Planner, AnMoeGetsTheKernelsMadeForIt) {

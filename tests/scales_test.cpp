@@ -10,21 +10,21 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-// With an identity matrix for x, a layer returns its weights.
-Inputs identity_inputs(int64_t size, Dtype dtype) {
+// With an identity matrix for x, a layer returns its weights, here times `value`.
+Inputs identity_inputs(int64_t size, Dtype dtype, float value = 1) {
   Inputs inputs{.tokens = size, .dtype = dtype, .x = std::vector<float>(size * size)};
-  for (int64_t i = 0; i < size; ++i) inputs.x[i * size + i] = 1;
+  for (int64_t i = 0; i < size; ++i) inputs.x[i * size + i] = value;
   return inputs;
 }
 
-std::vector<float> transposed_weights(const Weight& weight, Dtype dtype) {
+std::vector<float> transposed_weights(const Weight& weight, Dtype dtype, float factor = 1) {
   const auto [format, block, rows, columns] = weight.shape;
   std::vector<float> values(rows * columns);
   std::vector<double> row(columns);
   for (int64_t n = 0; n < rows; ++n) {
     dequantize_row(weight, 0, n, row);
     for (int64_t k = 0; k < columns; ++k) {
-      values[k * rows + n] = round_to(dtype, static_cast<float>(row[k]));
+      values[k * rows + n] = round_to(dtype, static_cast<float>(row[k] * factor));
     }
   }
   return values;
@@ -42,8 +42,10 @@ TEST_P(DeviceTest, EveryCodeTimesEveryScaleIsExact) {
         made_of(sized(format, nvfp4 ? 127 : 255, 160), every_code,
                 [&](int64_t row, int64_t block) { return nvfp4 ? (row + 29 * block) % 127 : row; });
     for (const Dtype dtype : dtypes()) {
-      const std::vector<float> expected = transposed_weights(weight, dtype);
-      for_each_kernel({.parts = {weight}}, identity_inputs(160, dtype),
+      // NVFP4 holds 1.5 but not 1. The products still have at most 8 bits.
+      const float x = nvfp4 ? 1.5F : 1;
+      const std::vector<float> expected = transposed_weights(weight, dtype, x);
+      for_each_kernel({.parts = {weight}}, identity_inputs(160, dtype, x),
                       [&](auto& layer, auto& trial) { EXPECT_EQ(run(layer, trial), expected); });
     }
   }
@@ -69,7 +71,9 @@ TEST_P(DeviceTest, AWiderSpanGetsAnotherKernelAndIsNeverClamped) {
         [low = low, high = high](int64_t, int64_t block) { return block == 0 ? low : high; });
     const std::vector<float> expected = transposed_weights(weight, dtype);
     for_each_kernel({.parts = {weight}}, identity_inputs(64, dtype), [&](auto& layer, auto& trial) {
-      if (trial.call().kernel.empty() || trial.call().kernel == "sm80_scalar") {
+      // Block-scaled MMAs don't hold weights in FP16.
+      const std::string_view kernel = trial.call().kernel;
+      if (kernel.empty() || kernel == "sm80_scalar" || kernel.find("_mxfp") != kernel.npos) {
         EXPECT_EQ(run(layer, trial), expected);
       } else {
         EXPECT_THAT([&] { run(layer, trial); }, ThrowsMessage<Error>(HasSubstr("apart")));

@@ -147,7 +147,9 @@ TEST_P(DeviceTest, F3TwoStreams) {
   Trial other_trial(other, random_inputs(random(), other_spec, 9, 1, Dtype::kFp16));
   for_each_kernel(spec, random_inputs(random(), spec, 9, 2, Dtype::kBf16),
                   [&](const Layer& layer, const Trial& trial) {
-                    const bool shares = !layer.plan(trial.call()).first.kernel->is_for_moe();
+                    const bool shares =
+                        refusal(*layer.plan(trial.call()).first.kernel,
+                                other.problem(9, 1, Dtype::kFp16), other.device()) == nullptr;
                     other_trial.call().kernel = shares ? trial.call().kernel : "";
                     const std::pair alone(run(layer, trial), run(other, other_trial));
                     trial.poison();
@@ -179,16 +181,22 @@ TEST_P(DeviceTest, F3MoreJobsThanFreeSms) {
 TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
   constexpr int kRounds = 100;
   // ReLU^2 returns n^2, which FP16 holds up to rounding.
-  for (const LayerSpec& spec : {LayerSpec{.parts = {flat(16, 1)}}, tagged(1)}) {
+  for (LayerSpec spec : {LayerSpec{.parts = {flat(16, 1)}}, tagged(1)}) {
+    // With scales that are powers of two.
+    spec.parts[0].experts[0].input_scale = 0;
+    if (spec.down) spec.down->experts[0].input_scale = 0;
+    Inputs all = repeat(spec, {.ids = {0}, .weights = {1}}, kRounds, Dtype::kFp16);
+    for (int64_t i = 0; i < std::ssize(all.x); ++i) {
+      const int64_t n = 1 + i / spec.inputs();
+      all.x[i] = static_cast<float>(n);
+    }
+    Reference reference(spec, all);
     for (const int64_t tokens : kBatches) {
       const int64_t count = tokens * spec.inputs();
       const Memory out = backend().allocate(2 * count * kRounds);
       const auto check = [&](const Layer& layer, const Trial& trial) {
-        const bool fp8 = layer.plan(trial.call()).precision == Precision::kA8;
-        // To four significant bits, for values from 1 to 2^14.
-        const auto input = [&](double value) {
-          return fp8 ? 64 * round_to_fp8(value / 64) : value;
-        };
+        // Row n - 1 is for round n. No sum here is inexact before it is rounded to FP16.
+        const Expected& rounds = reference.at(layer.plan(trial.call()).arithmetic());
         for (const bool dependent_launch : {true, false}) {
           backend().fill(out.get(), 0xFF, 2 * count * kRounds);
           replayable(backend(), [&](void* stream) {
@@ -204,8 +212,8 @@ TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
           std::vector<uint16_t> bits(count * kRounds);
           backend().copy(bits.data(), out.get(), 2 * bits.size());
           for (int n = 1; n <= kRounds; ++n) {
-            const uint16_t expected = fp16_bits(
-                static_cast<float>(spec.down ? input(input(n) * input(n)) : 16 * input(n)));
+            const uint16_t expected =
+                fp16_bits(static_cast<float>(rounds.value[(n - 1) * spec.outputs()]));
             ASSERT_EQ(
                 std::count(bits.begin() + count * (n - 1), bits.begin() + count * n, expected),
                 count)

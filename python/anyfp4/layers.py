@@ -34,6 +34,7 @@ class Plan:
     notes: list[str]
     rejected: dict[str, str]
     workspace_bytes: int
+    kernel_after_tune: str = ""  # for a layer made after `anyfp4 tune` has admitted native kernels
 
     def __str__(self) -> str:
         lines = [f"{self.kernel} at {self.precision} for {self.tokens} token(s) on {self.device}"]

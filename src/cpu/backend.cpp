@@ -140,10 +140,6 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void run(const QuantizeStep& /*step*/, const Queue& /*queue*/) const override {
-    fail(ANYFP4_INTERNAL_ERROR, "no CPU kernel takes FP8 activations");
-  }
-
   void run(const SortStep& step, const Queue& /*queue*/) const override {
     const Schedule& schedule = step.schedule;
     std::fill_n(step.counters, step.routing.experts, 0);

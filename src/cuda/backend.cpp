@@ -6,8 +6,11 @@
 #include <map>
 #include <mutex>
 
+#include "cuda/entry_points.h"
 #include "cuda/images.h"
+#include "cuda/query.h"
 #include "cuda/runtime.h"
+#include "cuda/sm100/launch.h"
 #include "cuda/sm80/launch.h"
 #include "cuda/sm90/experts/launch.h"
 #include "cuda/sm90/launch.h"
@@ -16,25 +19,6 @@
 
 namespace anyfp4::core {
 namespace {
-
-const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype,
-                      bool with_sum = false) {
-  const bool tiled = weights.layout == Layout::kTiled;
-  const auto of_block = [&]<int kBlock>() {
-    if constexpr (ANYFP4_WITH_SM90) {
-      if (kernel.family == Family::kWgmma) return wgmma_entries<kBlock>;
-      if (kernel.family == Family::kExperts) return experts_entries<kBlock>;
-    }
-    if (with_sum) {
-      return tiled ? down_and_sum_entries<TiledLayout, kBlock>
-                   : down_and_sum_entries<BlackwellLayout, kBlock>;
-    }
-    return tiled ? gemm_entries<TiledLayout, kBlock> : gemm_entries<BlackwellLayout, kBlock>;
-  };
-  const auto entries =
-      weights.geometry.block == 16 ? of_block.operator()<16>() : of_block.operator()<32>();
-  return entries(dtype)[&kernel - kKernels.data()];
-}
 
 // Where each expert has about one tile, its tiles share nothing with their neighbours.
 int tiles_in_group(const GemmStep& step, const Kernel& kernel) {
@@ -45,22 +29,6 @@ int tiles_in_group(const GemmStep& step, const Kernel& kernel) {
 
 size_t extent(const ByteMatrix& matrix, int64_t rows, int64_t columns) {
   return (rows - 1) * matrix.row_stride + (columns - 1) * matrix.column_stride + 1;
-}
-
-Device query_device(int index) {
-  cudaDeviceProp properties{};
-  check_cuda(cudaGetDeviceProperties(&properties, index), "querying the GPU");
-  Device device = describe_gpu(properties.major * 10 + properties.minor);
-  // The description is of one product; its rates are scaled to this one's size.
-  const double size = static_cast<double>(properties.multiProcessorCount) / device.sm_count;
-  device.flops_per_us *= size;
-  device.bytes_per_us *= size;
-  device.name = properties.name;
-  device.sm_count = properties.multiProcessorCount;
-  device.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
-  device.shared_bytes_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor);
-  device.threads_per_sm = properties.maxThreadsPerMultiProcessor;
-  return device;
 }
 
 class GpuBackend final : public Backend {
@@ -151,12 +119,13 @@ class GpuBackend final : public Backend {
       }
       for (const Kernel& kernel : kKernels) {
         if (device_refusal(kernel, weights.layout, device_) != nullptr) continue;
-        load(entry_for(kernel, weights, dtype), shared_limit(kernel));
-        if (kernel.family == Family::kPerSlot) {
-          load(entry_for(kernel, weights, dtype, true), shared_limit(kernel));
+        for (const auto& [entry, shared] : gemm_entries_for(kernel, weights, dtype, device_)) {
+          load(entry, shared);
         }
-        if (kernel.is_fp8())
-          load(quantize_entry(dtype, weights.geometry.block), spare_to_quantize(1));
+        if (kernel.quantizes()) {
+          load(quantize_entry_for(kernel.input, weights.geometry.block, dtype),
+               spare_to_quantize(kernel.input, 1));
+        }
       }
     }
   }
@@ -175,8 +144,8 @@ class GpuBackend final : public Backend {
         std::min(round_up(ceil_div(step.columns, kChunkColumns), 32), kQuantizeThreads);
     const int rows = to_a_row == 32 ? 4 : 1;
     const int blocks = ceil_div(step.rows, rows);
-    launch(quantize_entry(step.dtype, step.block), step, blocks, dim3(to_a_row, rows),
-           spare_to_quantize(blocks), queue);
+    launch(quantize_entry_for(step.format, step.block, step.dtype), step, blocks,
+           dim3(to_a_row, rows), spare_to_quantize(step.format, blocks), queue);
   }
 
   void run(const SortStep& step, const Queue& queue) const override {
@@ -221,6 +190,30 @@ class GpuBackend final : public Backend {
            queue);
   }
 
+  void run(const DescribeStep& step, const Queue& queue) const override {
+    launch(grouped_kernels(step.format, step.gemm.dtype, device_).describe, step,
+           step.gemm.schedule.tile_count, kDescribeThreads, 0, queue);
+  }
+
+  void run(const GroupedStep& step, const Queue& queue) const override {
+    const GroupedKernels kernels = grouped_kernels(step.format, step.gemm.dtype, device_);
+    const DeviceScope scope(index_);
+    if (device_.is_twin) {
+      const int groups = step.gemm.schedule.tile_count;
+      return launch(scope, kernels.gemm, step, grid_of(ceil_div(kStandInBlocks, groups), groups),
+                    kStandInThreads, 0, {queue.stream, false});
+    }
+    scope.bind_context();
+    if (const char* failure = kernels.launch(step, device_.sm_count, queue.stream)) {
+      fail(ANYFP4_DEVICE_ERROR, "CUTLASS failed while launching a kernel: {}", failure);
+    }
+  }
+
+  void run(const FinishStep& step, const Queue& queue) const override {
+    launch(grouped_kernels(step.format, step.gemm.dtype, device_).finish, step,
+           step.gemm.schedule.slots, kFinishThreads, 0, queue);
+  }
+
  private:
   void run_experts(std::span<const GemmStep> steps, const Launch& shape, const Queue& queue) const {
     const GemmStep& first = steps.front();
@@ -231,7 +224,7 @@ class GpuBackend final : public Backend {
     const int64_t jobs = int64_t{first.schedule.tile_count} * params.order.jobs(1);
     launch(scope, entry_for(*shape.kernel, first.weights, first.dtype), params,
            std::min<int64_t>(jobs, device_.sm_count), dim3(32, shape.threads() / 32),
-           kHopperSharedBytes, queue);
+           kLargeSharedBytes, queue);
   }
 
   static cudaFuncAttributes load(const void* entry) {
@@ -250,9 +243,9 @@ class GpuBackend final : public Backend {
   // With dependent launch, the blocks would crowd onto the few SMs that the GEMM before them left
   // idle, which costs 1 us. Asking for shared memory that they don't need holds each SM to its
   // share.
-  int spare_to_quantize(int blocks) const {
+  int spare_to_quantize(InputFormat format, int blocks) const {
     const int share = ceil_div(blocks, device_.sm_count);
-    return std::max(shared_bytes_to_admit(share, device_) - kQuantizeSharedBytes, 0);
+    return std::max(shared_bytes_to_admit(share, device_) - quantize_shared_bytes(format), 0);
   }
 
   static void start_copy(void* to, const void* from, size_t bytes) {
@@ -297,25 +290,6 @@ class GpuBackend final : public Backend {
   Device device_;
   bool has_dependent_launch_ = false;
 };
-
-int gpu_count() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess) return count;
-  cudaGetLastError();
-  // The runtime calls a missing driver insufficient too, but then has no version for it.
-  int driver = 0;
-  cudaDriverGetVersion(&driver);
-  if (driver == 0 || status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
-  if (status == cudaErrorInsufficientDriver) {
-    fail(ANYFP4_DEVICE_ERROR,
-         "the NVIDIA driver supports CUDA {}.{}, but this build needs CUDA {}: update the driver, "
-         "or ask for the device 'cpu'",
-         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-  }
-  check_cuda(status, "looking for GPUs");
-  return 0;
-}
 
 }  // namespace
 

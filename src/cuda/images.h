@@ -47,6 +47,10 @@ const GemmEntries& gemm_entries(Dtype dtype);
 template <typename L, int kBlock>
 const GemmEntries& down_and_sum_entries(Dtype dtype);
 
+// The prefill kernels in FP8, which read the tiled layout, and SM120's, which read Blackwell's.
+const GemmEntries& sm89_entries(int block, Dtype dtype);
+const GemmEntries& sm120_entries(Dtype dtype);
+
 // Takes a RouteStep. Blocks are (32, kRouteTokens).
 constexpr int kRouteTokens = 4;
 const void* route_entry(Dtype dtype);
@@ -57,8 +61,11 @@ const void* input_entry(Dtype dtype);
 
 // Takes a QuantizeStep. Blocks are (threads to a row, rows), at most kQuantizeThreads.
 constexpr int kQuantizeThreads = 512;
-constexpr int kQuantizeSharedBytes = kQuantizeThreads / 4 * (kFp8GroupColumns + 16) + 64;
+constexpr int quantize_shared_bytes(InputFormat format) {
+  return (format == InputFormat::kFp8 ? kQuantizeThreads / 4 * (kFp8GroupColumns + 16) : 0) + 64;
+}
 const void* quantize_entry(Dtype dtype, int block);
+const void* quantize_blocks_entry(Dtype dtype, InputFormat format);
 
 // Both take a SortStep, in sort_blocks() blocks of whole warps, up to kSortThreads. If there are
 // several, they count first.

@@ -5,8 +5,6 @@
 #include <bit>
 #include <cstdint>
 
-#include "format/types.h"
-
 namespace anyfp4::core {
 
 constexpr float kLargestFp8 = 448;
@@ -24,12 +22,6 @@ constexpr float fp8_scale(float largest, float static_scale) {
   // 448 is 1.75 x 2^8, and the addition carries into the exponent above 1.75.
   const auto exponent = static_cast<int>((std::bit_cast<uint32_t>(largest) + 0x1FFFFF) >> 23);
   return std::bit_cast<float>(std::max(exponent - 8, 1) << 23);
-}
-
-// Whether an expert's output waits for the weighted sum in BF16, rather than in FP32. FP16 has too
-// little range for that, and BF16 would cost it three bits.
-constexpr bool has_bf16_partials(Precision runs_at, Dtype dtype) {
-  return runs_at == Precision::kA8 && dtype == Dtype::kBf16;
 }
 
 }  // namespace anyfp4::core

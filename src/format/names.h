@@ -16,6 +16,9 @@ namespace anyfp4::core {
 // Each list is in the order of its enumeration.
 constexpr auto names_of(Format) { return std::array{"nvfp4", "mxfp4"}; }
 constexpr auto names_of(Precision) { return std::array{"a16", "a8", "a4"}; }
+constexpr auto names_of(InputFormat) {
+  return std::array{"16bit", "fp8", "mxfp8", "nvfp4", "mxfp4"};
+}
 constexpr auto names_of(Dtype) { return std::array{"bf16", "fp16", "fp32", "int32", "int64"}; }
 constexpr auto names_of(Layout) { return std::array{"tiled", "blackwell", "panel"}; }
 constexpr auto names_of(Scoring) { return std::array{"softmax", "sigmoid", "sqrt_softplus"}; }

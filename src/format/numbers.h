@@ -19,6 +19,18 @@ constexpr float e2m1_value(uint32_t code) {
   return static_cast<float>(halves) * ((code & 8) != 0 ? -0.5F : 0.5F);
 }
 
+// The nearest E2M1 code, with ties to even. It saturates, and a NaN becomes 6, as in hardware.
+ANYFP4_HOST_DEVICE inline uint32_t e2m1_code(float value) {
+  if (value != value) return 7;
+  const float magnitude = fabsf(value);
+  uint32_t code = 0;
+  for (uint32_t below = 0; below < 7; ++below) {
+    const float middle = (e2m1_value(below) + e2m1_value(below + 1)) / 2;
+    code += (below % 2 == 0 ? magnitude > middle : magnitude >= middle) ? 1 : 0;
+  }
+  return code | std::bit_cast<uint32_t>(value) >> 31 << 3;
+}
+
 // A block scale has no sign, and the NaN codes are refused when a layer is made.
 constexpr bool is_legal_scale(Format format, uint32_t byte) {
   return byte < (format == Format::kNvfp4 ? 0x7FU : 0xFFU);
@@ -32,11 +44,24 @@ ANYFP4_HOST_DEVICE inline float scale_value(Format format, uint32_t byte) {
   return exponent == 0 ? ldexpf(mantissa, -9) : ldexpf(8 + mantissa, exponent - 10);
 }
 
+ANYFP4_HOST_DEVICE inline float e4m3_value(uint32_t byte) {
+  if ((byte & 0x7F) == 0x7F) return NAN;
+  return scale_value(Format::kNvfp4, byte & 0x7F) * (byte > 0x7F ? -1.0F : 1.0F);
+}
+
 // The nearest E4M3 value, with ties to even. It saturates.
 inline double round_to_fp8(double value) {
   if (value == 0 || std::isnan(value)) return value;
   const double bounded = std::clamp(value, -448.0, 448.0);
   const double step = std::ldexp(1.0, std::max(std::ilogb(bounded), -6) - 3);
+  return std::nearbyint(bounded / step) * step;
+}
+
+// The same for E2M1.
+inline double round_to_fp4(double value) {
+  if (value == 0 || std::isnan(value)) return value;
+  const double bounded = std::clamp(value, -6.0, 6.0);
+  const double step = std::ldexp(1.0, std::max(std::ilogb(bounded), 0) - 1);
   return std::nearbyint(bounded / step) * step;
 }
 

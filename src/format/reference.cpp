@@ -6,9 +6,8 @@
 #include <map>
 #include <numbers>
 
-#include "format/fp8.h"
 #include "format/numbers.h"
-#include "format/reference_fp8.h"
+#include "format/reference_quantized.h"
 
 namespace anyfp4::core {
 namespace {
@@ -68,11 +67,11 @@ Bounded dot(std::span<const double> weights, std::span<const Bounded> x) {
 struct Rows {
   std::vector<Values> values;
   std::vector<double> factors;
-  bool fp8 = false;
+  Arithmetic arithmetic;
 
   // `row` holds values of the call's dtype.
   void append(Values row, double factor, float static_scale) {
-    factors.push_back(factor * (fp8 ? quantize_activations(row, static_scale) : 1));
+    factors.push_back(factor * quantize_activations(row, arithmetic.input, static_scale));
     values.push_back(std::move(row));
   }
 };
@@ -82,6 +81,7 @@ Values project(const Weight& weight, int64_t expert, const Rows& x) {
   const int64_t rows = weight.shape.rows;
   const int64_t tokens = std::ssize(x.values);
   const std::vector<float>& biases = weight.experts[expert].bias;
+  const bool fp8 = x.arithmetic.input == InputFormat::kFp8;
   Values y(tokens * rows);
 #pragma omp parallel if (rows * weight.shape.columns * tokens > 100000)
   {
@@ -89,15 +89,15 @@ Values project(const Weight& weight, int64_t expert, const Rows& x) {
 #pragma omp for
     for (int64_t row = 0; row < rows; ++row) {
       dequantize_row(weight, expert, row, weights);
-      const double row_factor = x.fp8 ? quantize_weights(weight, expert, row, weights) : 1;
+      const double row_factor = fp8 ? quantize_weights(weight, expert, row, weights) : 1;
       const double bias = biases.empty() ? 0 : biases[row];
       for (int64_t token = 0; token < tokens; ++token) {
         Bounded sum = dot(weights, x.values[token]);
-        if (x.fp8) sum.error += fp8_accumulation_error(weights, x.values[token]);
+        if (fp8) sum.error += fp8_accumulation_error(weights, x.values[token]);
         const double factor = row_factor * x.factors[token];
-        y[token * rows + row] = {
-            sum.value * factor + bias,
-            sum.error * std::abs(factor) + kEpilogueSteps * kFp32Step * std::abs(bias)};
+        sum = {sum.value * factor + bias,
+               sum.error * std::abs(factor) + kEpilogueSteps * kFp32Step * std::abs(bias)};
+        y[token * rows + row] = x.arithmetic.bf16_sums ? as_input(Dtype::kBf16, sum, 1) : sum;
       }
     }
   }
@@ -131,18 +131,18 @@ Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Rows
   const Values up = project(spec.parts.back(), expert, inputs);
   const Values gate =
       spec.parts.size() == 2 ? project(spec.parts.front(), expert, inputs) : Values(up.size());
-  const float static_scale = static_fp8_scale({&down, 1});
-  Rows hidden{.fp8 = inputs.fp8};
+  const float scale = static_scale({&down, 1}, inputs.arithmetic.input);
+  Rows hidden{.arithmetic = inputs.arithmetic};
   for (int64_t first = 0; first < std::ssize(up); first += down.shape.columns) {
     Values row(down.shape.columns);
     for (int64_t k = 0; k < down.shape.columns; ++k) {
       row[k] = as_input(dtype, activate(spec.moe.activation, gate[first + k], up[first + k]),
                         pre_quant_scale(down.experts[expert], k));
     }
-    hidden.append(std::move(row), 1, static_scale);
+    hidden.append(std::move(row), 1, scale);
   }
   Values outputs = project(down, expert, hidden);
-  if (has_bf16_partials(inputs.fp8 ? Precision::kA8 : Precision::kA16, dtype)) {
+  if (has_bf16_partials(inputs.arithmetic, dtype)) {
     for (Bounded& y : outputs) y = as_input(Dtype::kBf16, y, 1);
   }
   return outputs;
@@ -199,13 +199,13 @@ double reference_activation(const Activation& activation, double gate, double up
   return std::max(up, 0.0) * std::max(up, 0.0);
 }
 
-Expected reference_linear(const LayerSpec& spec, Dtype dtype, Precision precision,
+Expected reference_linear(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic,
                           std::span<const float> x) {
   const int64_t tokens = std::ssize(x) / spec.inputs();
   const int64_t outputs = spec.outputs();
-  Rows inputs{.fp8 = precision == Precision::kA8};
+  Rows inputs{.arithmetic = arithmetic};
   for (int64_t token = 0; token < tokens; ++token) {
-    inputs.append(input_row(spec, dtype, x, token), 1, static_fp8_scale(spec.parts));
+    inputs.append(input_row(spec, dtype, x, token), 1, static_scale(spec.parts, arithmetic.input));
   }
 
   Values y(tokens * outputs);
@@ -221,7 +221,7 @@ Expected reference_linear(const LayerSpec& spec, Dtype dtype, Precision precisio
   return as_output(dtype, y);
 }
 
-Expected reference_moe(const LayerSpec& spec, Dtype dtype, Precision precision,
+Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic,
                        std::span<const float> x, std::span<const int64_t> experts,
                        std::span<const float> weights) {
   const int64_t hidden = spec.inputs();
@@ -236,15 +236,14 @@ Expected reference_moe(const LayerSpec& spec, Dtype dtype, Precision precision,
     }
   }
 
-  const float static_scale = static_fp8_scale(spec.parts);
+  const float scale = static_scale(spec.parts, arithmetic.input);
   const bool on_input = spec.moe.weights_on_input;
   const double sum_error = static_cast<double>(top_k + 2) * kFp32Step;
   Values y(tokens * hidden);
   for (const auto& [expert, slots] : slots_of_expert) {
-    Rows inputs{.fp8 = precision == Precision::kA8};
+    Rows inputs{.arithmetic = arithmetic};
     for (const int64_t slot : slots) {
-      inputs.append(input_row(spec, dtype, x, slot / top_k), on_input ? weights[slot] : 1,
-                    static_scale);
+      inputs.append(input_row(spec, dtype, x, slot / top_k), on_input ? weights[slot] : 1, scale);
     }
     const Values outputs = run_expert(spec, dtype, expert, inputs);
     for (int64_t i = 0; i < std::ssize(outputs); ++i) {

@@ -20,12 +20,12 @@ void dequantize_row(const Weight& weight, int64_t expert, int64_t row, std::span
 
 double reference_activation(const Activation& activation, double gate, double up);
 
-// `x` is [tokens, inputs], holding values of `dtype`. `precision` is what runs, a16 or a8.
-Expected reference_linear(const LayerSpec& spec, Dtype dtype, Precision precision,
+// `x` is [tokens, inputs], holding values of `dtype`.
+Expected reference_linear(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic,
                           std::span<const float> x);
 
 // `experts` and `weights` are [tokens, top_k]. An index that names no expert is an empty slot.
-Expected reference_moe(const LayerSpec& spec, Dtype dtype, Precision precision,
+Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic,
                        std::span<const float> x, std::span<const int64_t> experts,
                        std::span<const float> weights);
 

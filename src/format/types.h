@@ -10,6 +10,27 @@ enum class Format { kNvfp4, kMxfp4 };
 // The lowest activation precision that a caller allows, from the widest to the narrowest.
 enum class Precision { kA16, kA8, kA4 };
 
+// What a GEMM's activations are rounded to. FP8 has a scale for each row (format/fp8.h), and the
+// last three one for each block (format/block_scaled.h).
+enum class InputFormat { k16Bit, kFp8, kMxfp8, kNvfp4, kMxfp4 };
+
+constexpr Precision precision_of(InputFormat input) {
+  if (input == InputFormat::k16Bit) return Precision::kA16;
+  return input <= InputFormat::kMxfp8 ? Precision::kA8 : Precision::kA4;
+}
+
+constexpr int bits_of(InputFormat input) { return 16 >> static_cast<int>(precision_of(input)); }
+
+// All that the reference must know about a kernel.
+struct Arithmetic {
+  InputFormat input = InputFormat::k16Bit;
+  bool bf16_sums = false;  // each GEMM's result, with its scales and bias, is rounded to BF16
+
+  bool operator<(const Arithmetic& other) const {
+    return input != other.input ? input < other.input : !bf16_sums && other.bf16_sums;
+  }
+};
+
 // In the order of anyfp4_dtype.
 enum class Dtype { kBf16, kFp16, kFp32, kInt32, kInt64 };
 
@@ -18,6 +39,13 @@ constexpr int64_t bytes_of(Dtype dtype) {
 }
 
 constexpr int usual_block(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
+
+// Whether an expert's output waits for the weighted sum in BF16, rather than in FP32. Quantized
+// activations are far coarser than that. FP16 has too little range, and BF16 would cost it three
+// bits.
+constexpr bool has_bf16_partials(Arithmetic arithmetic, Dtype dtype) {
+  return arithmetic.bf16_sums || (arithmetic.input != InputFormat::k16Bit && dtype == Dtype::kBf16);
+}
 
 // How a router turns logits into scores.
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };

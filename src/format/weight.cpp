@@ -80,14 +80,13 @@ int64_t LayerSpec::outputs() const {
   return rows;
 }
 
-float static_fp8_scale(std::span<const Weight> parts) {
+float static_scale(std::span<const Weight> parts, InputFormat input) {
   float scale = 0;
   for (const Weight& part : parts) {
     for (const Matrix& matrix : part.experts) {
+      const float own = input == InputFormat::kFp8 ? matrix.input_scale_fp8 : matrix.input_scale;
       // Its reciprocal must be a normal number too.
-      if (matrix.input_scale_fp8 >= 0x1p-126F && matrix.input_scale_fp8 <= 0x1p126F) {
-        scale = std::max(scale, matrix.input_scale_fp8);
-      }
+      if (own >= 0x1p-126F && own <= 0x1p126F) scale = std::max(scale, own);
     }
   }
   return scale;

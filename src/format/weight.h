@@ -76,7 +76,7 @@ struct LayerSpec {
 
 // The one static scale for an input that these weights share: the largest that calibration gave any
 // of them, or 0 if it gave none.
-float static_fp8_scale(std::span<const Weight> parts);
+float static_scale(std::span<const Weight> parts, InputFormat input);
 
 void validate(const WeightShape& shape, const std::string& name);
 

@@ -42,8 +42,9 @@ Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const
   bytes_ = static_cast<double>(touched * problem.stored_bytes() +
                                inputs.tokens * (spec.inputs() + spec.outputs()) *
                                    bytes_of(inputs.dtype));
+  const int64_t products_per_slot = problem.products_per_token() / problem.top_k;
   flops_ = 2 * static_cast<double>(problem.slots() - empty_slots) *
-           static_cast<double>(problem.products_per_token() / problem.top_k);
+           static_cast<double>(products_per_slot);
 
   // About a millisecond of an H100, so that starting the graph doesn't count, in whole rounds.
   const double calls = std::clamp(std::min(3e9 / bytes_, 5e11 / flops_), 2.0, 256.0);
@@ -58,7 +59,7 @@ Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const
 Comparison Benchmark::check(const Plan& plan) {
   trial_.poison();
   copies_.front().run(trial_.call(), plan);
-  return compare(reference_.at(plan.precision), trial_.output(reference_.sample()));
+  return compare(reference_.at(plan.arithmetic()), trial_.output(reference_.sample()));
 }
 
 double Benchmark::time_us(const Plan& plan, bool dependent_launch, double budget_us) const {
@@ -74,7 +75,9 @@ double Benchmark::time_us(const Plan& plan, bool dependent_launch, double budget
 }
 
 double Benchmark::floor_us(const Rates& rates, Precision allowed) const {
-  const double rate = allowed == Precision::kA16 ? rates.flops_per_us : rates.fp8_flops_per_us;
+  const double rate = allowed == Precision::kA16  ? rates.flops_per_us
+                      : allowed == Precision::kA8 ? rates.fp8_flops_per_us
+                                                  : rates.fp4_flops_per_us;
   return std::max(bytes_ / rates.bytes_per_us, flops_ / rate);
 }
 

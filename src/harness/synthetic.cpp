@@ -77,12 +77,15 @@ std::vector<float> Synthetic::gaussian(int64_t count, Dtype dtype) {
 
 std::vector<int64_t> Synthetic::expert_ids(int64_t tokens, int64_t top_k, int64_t experts,
                                            Spread spread) {
-  if (spread == Spread::kOneExpert) return std::vector<int64_t>(tokens * top_k, experts - 1);
-  if (spread == Spread::kShard) return expert_ids(tokens, top_k, kShards * experts);
+  std::vector<int64_t> ids;
+  if (spread == Spread::kOneExpert) {
+    ids.assign(tokens * top_k, experts - 1);
+    return ids;
+  }
+  if (spread == Spread::kShard) experts *= kShards;
   require(top_k <= experts, "top-k {} is more than the {} experts", top_k, experts);
   std::vector<int64_t> deck(experts);
   std::iota(deck.begin(), deck.end(), 0);
-  std::vector<int64_t> ids;
   if (spread == Spread::kZipf) {
     std::shuffle(deck.begin(), deck.end(), random_);
     std::vector<double> odds(experts);

@@ -68,13 +68,15 @@ Rates measure_rates(const Backend& backend) {
       return flops / us;
     };
     const double mma = rate_of(launch_mma);
-    Rates rates{kReadBytes / median_us(backend, read, kBudgetUs), mma, mma, mma};
-    if constexpr (ANYFP4_WITH_SM90) {
+    Rates rates{kReadBytes / median_us(backend, read, kBudgetUs), mma, mma,
+                std::max(mma, backend.device().fp8_flops_per_us)};
+    if constexpr (ANYFP4_WITH_HOPPER_CEILINGS) {
       if (backend.device().capability == 90) {
         rates.flops_per_us = rate_of(launch_wgmma, false);
         rates.fp8_flops_per_us = rate_of(launch_wgmma, true);
       }
     }
+    rates.fp4_flops_per_us = std::max(rates.fp8_flops_per_us, backend.device().fp4_flops_per_us);
     return rates;
   }
 #endif
@@ -85,7 +87,7 @@ Rates measure_rates(const Backend& backend) {
     for (int64_t i = 0; i < kReadBytes / 8; ++i) sum += words[i];
     words[0] = sum;
   };
-  return {kReadBytes / median_us(backend, read, kBudgetUs), INFINITY, INFINITY, INFINITY};
+  return {kReadBytes / median_us(backend, read, kBudgetUs), INFINITY, INFINITY, INFINITY, INFINITY};
 }
 
 }  // namespace anyfp4::core

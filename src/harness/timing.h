@@ -19,7 +19,8 @@ struct Rates {
   double bytes_per_us = 0;
   double mma_flops_per_us = 0;
   double flops_per_us = 0;      // of the fastest instruction that we use on 16-bit inputs
-  double fp8_flops_per_us = 0;  // the same, if we have no FP8 kernels for the device
+  double fp8_flops_per_us = 0;  // of the fastest that these allow; from data sheets but on Hopper
+  double fp4_flops_per_us = 0;
 };
 
 Rates measure_rates(const Backend& backend);

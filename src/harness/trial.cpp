@@ -118,24 +118,24 @@ std::vector<int64_t> sample_tokens(int64_t tokens, int64_t most) {
 }
 
 Expected expected_output(const LayerSpec& spec, const Inputs& inputs,
-                         std::span<const int64_t> tokens, Precision precision) {
+                         std::span<const int64_t> tokens, Arithmetic arithmetic) {
   const std::vector<float> x = take_rows(inputs.x, spec.inputs(), tokens);
-  if (!spec.down) return reference_linear(spec, inputs.dtype, precision, x);
+  if (!spec.down) return reference_linear(spec, inputs.dtype, arithmetic, x);
   std::vector<int64_t> experts = take_rows(inputs.ids, inputs.top_k, tokens);
   if (!inputs.expert_map.empty()) {
     for (int64_t& id : experts) {
       id = id >= 0 && id < std::ssize(inputs.expert_map) ? inputs.expert_map[id] : -1;
     }
   }
-  return reference_moe(spec, inputs.dtype, precision, x, experts,
+  return reference_moe(spec, inputs.dtype, arithmetic, x, experts,
                        take_rows(inputs.weights, inputs.top_k, tokens));
 }
 
-const Expected& Reference::at(Precision precision) {
-  if (!known_.contains(precision)) {
-    known_[precision] = expected_output(*spec_, *inputs_, sample_, precision);
+const Expected& Reference::at(Arithmetic arithmetic) {
+  if (!known_.contains(arithmetic)) {
+    known_[arithmetic] = expected_output(*spec_, *inputs_, sample_, arithmetic);
   }
-  return known_[precision];
+  return known_[arithmetic];
 }
 
 double relative_error(const Expected& expected, std::span<const float> actual) {

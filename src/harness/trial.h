@@ -59,22 +59,22 @@ class Trial {
 std::vector<int64_t> sample_tokens(int64_t tokens, int64_t most);
 
 Expected expected_output(const LayerSpec& spec, const Inputs& inputs,
-                         std::span<const int64_t> tokens, Precision precision = Precision::kA16);
+                         std::span<const int64_t> tokens, Arithmetic arithmetic = {});
 
-// The same for whichever precision a plan runs at, each worked out at most once.
+// The same for whichever arithmetic a plan has, each worked out at most once.
 class Reference {
  public:
   Reference(const LayerSpec& spec, const Inputs& inputs, int64_t most_tokens = INT64_MAX)
       : spec_(&spec), inputs_(&inputs), sample_(sample_tokens(inputs.tokens, most_tokens)) {}
 
   const std::vector<int64_t>& sample() const { return sample_; }
-  const Expected& at(Precision precision);
+  const Expected& at(Arithmetic arithmetic);
 
  private:
   const LayerSpec* spec_;
   const Inputs* inputs_;
   std::vector<int64_t> sample_;
-  std::map<Precision, Expected> known_;
+  std::map<Arithmetic, Expected> known_;
 };
 
 struct Comparison {

@@ -3,8 +3,38 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "plan/profile.h"
 
 namespace anyfp4::core {
+namespace {
+
+[[noreturn]] void no_such_step(const Backend& backend) {
+  fail(ANYFP4_INTERNAL_ERROR, "no kernel on {} takes quantized activations", backend.name());
+}
+
+}  // namespace
+
+void Backend::run(const QuantizeStep& /*step*/, const Queue& /*queue*/) const {
+  no_such_step(*this);
+}
+void Backend::run(const DescribeStep& /*step*/, const Queue& /*queue*/) const {
+  no_such_step(*this);
+}
+void Backend::run(const GroupedStep& /*step*/, const Queue& /*queue*/) const {
+  no_such_step(*this);
+}
+void Backend::run(const FinishStep& /*step*/, const Queue& /*queue*/) const { no_such_step(*this); }
+
+std::shared_ptr<const Device> Backend::tuned_device() const {
+  std::error_code no_profile;
+  const auto time = std::filesystem::last_write_time(profile_path(key_of(device())), no_profile);
+  const std::lock_guard lock(mutex_);
+  if (tuned_device_ == nullptr || time != profile_time_) {
+    tuned_device_ = std::make_shared<const Device>(with_saved_profile(device()));
+    profile_time_ = time;
+  }
+  return tuned_device_;
+}
 
 #if !ANYFP4_WITH_CUDA
 const Backend* gpu_backend(int /*index*/) { return nullptr; }

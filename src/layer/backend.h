@@ -1,7 +1,9 @@
 // What a layer needs from the device that it lives on.
 #pragma once
 
+#include <filesystem>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -29,6 +31,9 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const Device& device() const = 0;
+  // The same with its profile, which is read again if `anyfp4 tune` has run since.
+  std::shared_ptr<const Device> tuned_device() const;
+
   virtual const std::string& name() const = 0;  // "cpu" or "cuda:N"
   virtual int index() const { return 0; }       // that N
 
@@ -43,12 +48,22 @@ class Backend {
 
   virtual void run(const RouteStep& step, const Queue& queue) const = 0;
   virtual void run(const InputStep& step, const Queue& queue) const = 0;
-  virtual void run(const QuantizeStep& step, const Queue& queue) const = 0;
   virtual void run(const SortStep& step, const Queue& queue) const = 0;
   virtual void run(const GemmStep& step, const Launch& launch, const Queue& queue) const = 0;
   virtual void run(const GemmStep& up, const GemmStep& down, const Launch& launch,
                    const Queue& queue) const = 0;
   virtual void run(const SumStep& step, const Queue& queue) const = 0;
+
+  // Only GPU kernels have these steps.
+  virtual void run(const QuantizeStep& step, const Queue& queue) const;
+  virtual void run(const DescribeStep& step, const Queue& queue) const;
+  virtual void run(const GroupedStep& step, const Queue& queue) const;
+  virtual void run(const FinishStep& step, const Queue& queue) const;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const Device> tuned_device_;
+  mutable std::filesystem::file_time_type profile_time_;
 };
 
 // `name` is "cpu", "cuda", "cuda:N", or empty for the current GPU if there is one, else the CPU.

@@ -3,9 +3,10 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "format/fp8.h"
+#include "base/warn.h"
 #include "format/names.h"
 #include "layer/arrays.h"
+#include "layer/multiply.h"
 
 namespace anyfp4::core {
 namespace {
@@ -19,31 +20,49 @@ GemmStep gemm_of(const Projection& projection, Stage stage, Dtype dtype) {
 }
 
 Partials partials_of(const Kernel& kernel, Dtype dtype) {
-  if (has_bf16_partials(kernel.precision, dtype)) return Partials::kBf16;
+  if (has_bf16_partials(kernel.arithmetic(), dtype)) return Partials::kBf16;
   return kernel.family == Family::kExperts ? Partials::kPairedFp32 : Partials::kFp32;
+}
+
+Schedule schedule_of(const Problem& batch, const Plan& plan) {
+  const Kernel& kernel = *plan.first.kernel;
+  const auto slots = static_cast<int>(batch.slots());
+  // A grouped GEMM cuts its own tiles, so it gets each expert's rows as one.
+  const bool grouped = kernel.family == Family::kTcgen05;
+  const int tile_tokens = grouped ? slots : plan.tile_tokens;
+  return {.slots = slots,
+          .tile_tokens = tile_tokens,
+          .tile_multiple = grouped ? 1 : std::min(kernel.token_multiple(), tile_tokens),
+          .tile_count = static_cast<int>(most_tiles(batch, tile_tokens, plan.sorts))};
 }
 
 }  // namespace
 
 Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout)
     : backend_(&backend),
+      device_(backend.tuned_device()),
       moe_(spec.moe),
       workspace_limit_(spec.workspace_limit != 0 ? spec.workspace_limit : SIZE_MAX) {
   validate(spec);
-  problem_.layout = layout.value_or(default_layout(backend.device()));
-  require((problem_.layout == Layout::kPanel) != backend.device().is_gpu(),
-          "no kernel on {} reads the {} layout", backend.name(), name_of(problem_.layout));
+  problem_.first = fused_shape(spec.parts);
   problem_.precision = spec.precision;
+  if (spec.down) {
+    problem_.down = spec.down->shape;
+    problem_.experts = std::ssize(spec.down->experts);
+  }
+  problem_.layout = layout.value_or(default_layout(problem_, *device_));
+  require((problem_.layout == Layout::kPanel) != device_->is_gpu(),
+          "no kernel on {} reads the {} layout", backend.name(), name_of(problem_.layout));
+  if (!layout && awaits_admission(problem_, *device_)) {
+    warn_once(fmt::format(
+        "{} has native FP4 kernels, which are used once `anyfp4 tune` has checked them on it",
+        device_->name));
+  }
 
   const bool gated = spec.down && spec.moe.activation.gated();
   first_ = pack_projection(backend, problem_.layout, spec.parts,
                            gated ? Role::kGatedInput : Role::kInput);
-  problem_.first = first_.shape;
-  if (spec.down) {
-    down_ = pack_projection(backend, problem_.layout, {&*spec.down, 1}, Role::kDown);
-    problem_.down = down_.shape;
-    problem_.experts = std::ssize(spec.down->experts);
-  }
+  if (spec.down) down_ = pack_projection(backend, problem_.layout, {&*spec.down, 1}, Role::kDown);
   problem_.scale_span = std::max(first_.scale_span, down_.scale_span);
 }
 
@@ -56,7 +75,7 @@ Problem Layer::problem(int64_t tokens, int64_t top_k, Dtype dtype) const {
 }
 
 WorkspaceLayout Layer::layout_of(const Problem& batch) const {
-  return workspace_layout(batch, backend_->device().is_gpu(), first_.pre_quant_scale != nullptr);
+  return workspace_layout(batch, *device_, first_.pre_quant_scale != nullptr);
 }
 
 size_t Layer::workspace_bytes(int64_t tokens, int64_t top_k) const {
@@ -84,7 +103,7 @@ Problem Layer::piece(const Call& call) const {
 }
 
 void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
-  const bool on_gpu = backend_->device().is_gpu();
+  const bool on_gpu = device_->is_gpu();
   const int64_t element = bytes_of(call.dtype);
   require_array("x", call.x, on_gpu ? 16 : element);
   require_array("out", call.out, element);
@@ -113,9 +132,7 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   if (routing.expert_map != nullptr) require_array("expert_map", routing.expert_map, 4);
 }
 
-Plan Layer::plan(const Call& call) const {
-  return select_plan(piece(call), backend_->device(), call.kernel);
-}
+Plan Layer::plan(const Call& call) const { return select_plan(piece(call), *device_, call.kernel); }
 
 void Layer::run(const Call& call, const Plan& plan) const {
   if (call.tokens == 0) return;
@@ -123,7 +140,11 @@ void Layer::run(const Call& call, const Plan& plan) const {
   Call part = call;
   if (part.x_stride == 0) part.x_stride = inputs();
   if (part.out_stride == 0) part.out_stride = outputs();
-  const int64_t most = piece(call).tokens;
+  int64_t most = piece(call).tokens;
+  if (!problem_.is_moe() && plan.first.kernel->family == Family::kTcgen05 &&
+      !takes_grouped_sums(part.out, part.out_stride, outputs(), call.dtype)) {
+    most = std::min<int64_t>(most, kMostStagedTokens);
+  }
   for (int64_t first = 0; first < call.tokens; first += most) {
     const auto offset = [&](int64_t stride, Dtype dtype) {
       return first * stride * bytes_of(dtype);
@@ -142,41 +163,17 @@ void Layer::run(const Call& call, const Plan& plan) const {
 
 void Layer::run_piece(const Call& call, const Plan& plan) const {
   const Problem batch = problem(call.tokens, call.routing.top_k, call.dtype);
-  const bool on_gpu = backend_->device().is_gpu();
+  const bool on_gpu = device_->is_gpu();
   const WorkspaceLayout layout = layout_of(batch);
   auto* workspace = static_cast<uint8_t*>(call.workspace);
   const auto tokens = static_cast<int>(call.tokens);
 
-  const auto multiply = [&](GemmStep gemm, const Projection& projection, const Launch& launch) {
-    if (launch.kernel->is_fp8()) {
-      const QuantizeStep quantize{
-          .x = gemm.x,
-          .x_stride = gemm.x_stride,
-          .out = workspace + layout.fp8_rows,
-          .scales = reinterpret_cast<float*>(workspace + layout.fp8_scales),
-          .static_scale = projection.static_fp8_scale,
-          .rows = gemm.stage == Stage::kExpertsDown ? gemm.schedule.slots : tokens,
-          .tally = gemm.stage == Stage::kExpertsDown ? gemm.schedule.tally : nullptr,
-          .columns = gemm.inputs,
-          .block = projection.shape.block,
-          .follows_sort = gemm.stage == Stage::kExpertsUp && plan.sorts,
-          .dtype = call.dtype};
-      backend_->run(quantize, call.queue);
-      gemm.x = quantize.out;
-      gemm.x_stride = fp8_row_bytes(gemm.inputs);
-      gemm.x_scales = quantize.scales;
-    }
-    backend_->run(gemm, launch, call.queue);
-  };
+  const Multiplier multiply{*backend_, call.queue, workspace, layout};
 
   GemmStep first = gemm_of(first_, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
   first.x = call.x;
   first.x_stride = call.x_stride;
-  first.schedule = {
-      .slots = static_cast<int>(batch.slots()),
-      .tile_tokens = plan.tile_tokens,
-      .tile_multiple = std::min(plan.first.kernel->token_multiple(), plan.tile_tokens),
-      .tile_count = static_cast<int>(most_tiles(batch, plan.tile_tokens, plan.sorts))};
+  first.schedule = schedule_of(batch, plan);
   if (first_.pre_quant_scale != nullptr || !on_gpu) {
     backend_->run(InputStep{.x = first.x,
                             .x_stride = first.x_stride,

@@ -29,6 +29,7 @@ class Layer {
   Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout = {});
 
   const Backend& backend() const { return *backend_; }
+  const Device& device() const { return *device_; }  // as tuned when the layer was made
   int64_t inputs() const { return problem_.first.columns; }
   int64_t outputs() const { return problem_.is_moe() ? problem_.down.rows : problem_.first.rows; }
   size_t packed_bytes() const { return first_.bytes + down_.bytes; }
@@ -48,6 +49,7 @@ class Layer {
   void run_piece(const Call& call, const Plan& plan) const;
 
   const Backend* backend_;
+  std::shared_ptr<const Device> device_;
   MoeOptions moe_;
   size_t workspace_limit_;
   Projection first_;

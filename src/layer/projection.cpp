@@ -26,6 +26,12 @@ std::vector<float> gather_pre_quant_scales(const Weight& weight, int64_t experts
 
 }  // namespace
 
+WeightShape fused_shape(std::span<const Weight> parts) {
+  WeightShape shape = parts.front().shape;
+  for (const Weight& part : parts.subspan(1)) shape.rows += part.shape.rows;
+  return shape;
+}
+
 int64_t packed_bytes(Layout layout, const WeightShape& shape, int64_t experts) {
   const Geometry geometry = padded_geometry(layout, shape.rows, shape.columns, shape.block);
   int64_t bytes = 0;
@@ -39,13 +45,12 @@ int64_t packed_bytes(Layout layout, const WeightShape& shape, int64_t experts) {
 Projection pack_projection(const Backend& backend, Layout layout, std::span<const Weight> parts,
                            Role role) {
   Projection result;
-  WeightShape& shape = result.shape;
-  shape = parts.front().shape;
-  for (const Weight& part : parts.subspan(1)) shape.rows += part.shape.rows;
+  const WeightShape& shape = result.shape = fused_shape(parts);
   const int64_t experts = std::ssize(parts.front().experts);
   const int64_t weight_bytes = packed_bytes(layout, shape, experts);
 
-  result.static_fp8_scale = static_fp8_scale(parts);
+  result.static_fp8_scale = static_scale(parts, InputFormat::kFp8);
+  result.static_fp4_scale = static_scale(parts, InputFormat::kNvfp4);
 
   Packed& packed = result.packed;
   packed.layout = layout;

@@ -15,8 +15,11 @@ struct Projection {
   WeightShape shape;  // of the fused parts
   int scale_span = 0;
   float static_fp8_scale = 0;
+  float static_fp4_scale = 0;
   const float* pre_quant_scale = nullptr;  // [experts, columns] or [columns]; null if none
 };
+
+WeightShape fused_shape(std::span<const Weight> parts);
 
 // What a projection takes apart from bias and pre_quant_scale.
 int64_t packed_bytes(Layout layout, const WeightShape& shape, int64_t experts);

@@ -4,6 +4,8 @@
 //   MoE:     [input] -> [sort] -> [quantize] -> up GEMM with the activation
 //                              -> [quantize] -> down GEMM -> sum
 //
+// On tcgen05, each "quantize -> GEMM" is "describe -> quantize -> grouped GEMM -> [finish]".
+//
 // A *slot* is one (token, choice) pair, numbered token * top_k + choice. In a linear layer it is
 // simply a token. Each slot has its own *row* between the steps: its place in the sort or, without
 // one, its number. The sum takes a token's slots in order, so results don't depend on those places.
@@ -100,12 +102,14 @@ struct InputStep {
   Dtype dtype = Dtype::kBf16;
 };
 
-// Rounds each row to FP8 with a scale of its own (format/fp8.h), in the order of pack/fp8_order.h.
+// Rounds rows to a format of fewer bits, in the order of pack/fp8_order.h or pack/block_order.h.
 struct QuantizeStep {
   const void* x = nullptr;
   int64_t x_stride = 0;
-  uint8_t* out = nullptr;  // rows of fp8_row_bytes(columns)
+  InputFormat format = InputFormat::kFp8;
+  uint8_t* out = nullptr;  // rows of quantized_row_bytes()
   float* scales = nullptr;
+  uint8_t* block_scales = nullptr;
   float static_scale = 0;
   int rows = 0;
   const Tally* tally = nullptr;  // if there is one, only its rows are filled
@@ -113,6 +117,13 @@ struct QuantizeStep {
   int block = 16;             // of the weights
   bool follows_sort = false;  // and so needs nothing from the kernel before it
   Dtype dtype = Dtype::kBf16;
+
+  // For a grouped GEMM, which neither gathers nor knows of router weights.
+  bool grouped = false;
+  const int* scale_rows = nullptr;   // where each row's block scales go; null for its own number
+  const int* slot_of_row = nullptr;  // if there is one, a row is that of its slot's token
+  Routing routing;
+  bool weights_on_input = false;
 };
 
 // Up to here, a portable kernel's blocks find their slots sooner than a sort would.
@@ -140,7 +151,7 @@ enum class Stage { kLinear, kExpertsUp, kExpertsDown, kExpertsDownAndSum };
 enum class Partials {
   kFp32,
   kPairedFp32,  // each 16 columns in the order 0, 8, 1, 9, ..., as an MMA's lanes hold them
-  kBf16,        // for BF16 calls that run in FP8, whose own rounding is 16 times as coarse
+  kBf16,        // see has_bf16_partials()
 };
 
 struct GemmStep {
@@ -152,7 +163,7 @@ struct GemmStep {
   // On the CPU, x and the up GEMM's output hold values of `dtype` as FP32.
   const void* x = nullptr;
   int64_t x_stride = 0;
-  const float* x_scales = nullptr;  // if x is FP8, one for each of its rows
+  const float* x_scales = nullptr;  // if x is quantized, one for each of its rows
   void* out = nullptr;              // one row to a slot
   int64_t out_stride = 0;
   Routing routing;
@@ -167,6 +178,7 @@ struct GemmStep {
 
   Partials partials = Partials::kFp32;  // Stage::kExpertsDown only
   float sum_scale = 1;                  // Stage::kExpertsDownAndSum only
+  const uint8_t* x_block_scales = nullptr;
 
   constexpr bool gated() const { return stage == Stage::kExpertsUp && activation.gated(); }
   constexpr int rows() const { return gated() ? 2 * outputs : outputs; }
@@ -199,6 +211,31 @@ struct GemmStep {
     return stage == Stage::kExpertsUp ? slot(row) / routing.top_k : row;
   }
 };
+
+// A GEMM on tcgen05, with a group for each tile of the schedule. It applies scales and bias, and
+// leaves BF16 sums in the order of the weights' rows. Its x is in the order of its output.
+struct GroupedStep {
+  GemmStep gemm;
+  InputFormat format = InputFormat::kNvfp4;
+  void* sums = nullptr;  // 16-byte aligned, as is each row
+  int64_t sums_stride = 0;
+  uint8_t* scratch = nullptr;  // of grouped_scratch_bytes()
+  int* scale_rows = nullptr;   // for an MoE's QuantizeStep
+};
+
+// Writes a GroupedStep's descriptors, since only the device knows the groups' sizes.
+struct DescribeStep : GroupedStep {};
+
+// Turns a GroupedStep's sums into its GEMM's output, where they aren't that already.
+struct FinishStep : GroupedStep {};
+
+constexpr int kGroupBytes = 256;
+constexpr int kTensorMapBytesPerSm = 16 << 10;
+
+// With room to align the descriptors and the tensor maps.
+constexpr int64_t grouped_scratch_bytes(int64_t groups, int sm_count) {
+  return (groups + 2) * kGroupBytes + int64_t{sm_count} * kTensorMapBytesPerSm;
+}
 
 // out[token] = scale * sum over its filled slots of weight * the slot's row of partials
 struct SumStep {

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "plan/device.h"
 #include "plan/problem.h"
 
 namespace anyfp4::core {
@@ -11,8 +12,9 @@ namespace anyfp4::core {
 // Offsets in bytes.
 struct WorkspaceLayout {
   size_t input = 0;
-  size_t fp8_rows = 0;  // the input's, and later the hidden rows
-  size_t fp8_scales = 0;
+  size_t quantized = 0;  // the input's rows, and later the hidden ones
+  size_t row_scales = 0;
+  size_t block_scales = 0;
   size_t tiles = 0;
   size_t slot_of_row = 0;
   size_t row_of_slot = 0;
@@ -20,9 +22,19 @@ struct WorkspaceLayout {
   size_t counters = 0;
   size_t hidden = 0;
   size_t partials = 0;
+
+  // For a grouped GEMM.
+  size_t groups = 0;
+  size_t scale_rows = 0;
+  size_t sums = 0;
+
   size_t bytes = 0;
 };
 
-WorkspaceLayout workspace_layout(const Problem& problem, bool on_gpu, bool scales_input);
+// A linear layer whose sums must pass through the workspace takes this many tokens at a time, which
+// is enough to hide the reading of its weights.
+constexpr int kMostStagedTokens = 1024;
+
+WorkspaceLayout workspace_layout(const Problem& problem, const Device& device, bool scales_input);
 
 }  // namespace anyfp4::core

@@ -12,8 +12,10 @@ namespace anyfp4::core {
 
 constexpr int kFp8GroupColumns = 4 * kChunkColumns;
 
-// Rows are padded with zeros to whole groups.
-constexpr int64_t fp8_row_bytes(int64_t columns) { return round_up(columns, kFp8GroupColumns); }
+// Rows of every quantized format are padded with zeros to whole groups.
+constexpr int64_t quantized_row_bytes(InputFormat format, int64_t columns) {
+  return round_up(columns, kFp8GroupColumns) / 8 * bits_of(format);
+}
 
 // The nibble of a word that becomes byte `byte` of register `half`. A register is looked up in one
 // block's table, and in the tiled layout a word's bytes alternate between two blocks of 16.

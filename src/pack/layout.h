@@ -87,14 +87,19 @@ struct BlackwellLayout {
   static constexpr Layout kLayout = Layout::kBlackwell;
   static constexpr int kRowMultiple = 128;
   static constexpr int kColumnMultiple = 128;
+  static constexpr int kScaleGroupBytes = 512;
 
   static constexpr int64_t chunk_offset(Geometry g, int row, int chunk) {
     return int64_t{row} * (g.columns / 2) + int64_t{chunk} * 16;
   }
 
+  static constexpr int64_t swizzle(int scales_in_row, int row, int index) {
+    const int64_t group = int64_t{row / 128} * (scales_in_row / 4) + index / 4;
+    return group * kScaleGroupBytes + (row % 32 * 16 + row / 32 % 4 * 4 + index % 4);
+  }
+
   static constexpr int64_t scale_offset(Geometry g, int row, int index) {
-    const int64_t group = int64_t{row / 128} * (g.columns / g.block / 4) + index / 4;
-    return g.code_bytes() + group * 512 + (row % 32 * 16 + row / 32 % 4 * 4 + index % 4);
+    return g.code_bytes() + swizzle(g.columns / g.block, row, index);
   }
 
   static constexpr uint32_t code(const uint8_t* base, Geometry g, int row, int column) {

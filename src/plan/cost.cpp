@@ -3,8 +3,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "format/fp8.h"
-
 namespace anyfp4::core {
 namespace {
 
@@ -13,13 +11,15 @@ namespace {
 constexpr double kLaunchUs = 1.3;
 constexpr double kCyclesPerUs = 1750;
 constexpr double kDecodeCycles = 104;   // to fetch and decode 16 x 64 weights
+constexpr double kLoadCycles = 16;      // the same with nothing to decode; counted, not fitted
 constexpr double kWarpCycles = 120;     // to start and end a warp
 constexpr double kOutputCycles = 15;    // for each sum that a thread passes through the epilogue
 constexpr double kLatencyCycles = 290;  // of a load, which a pipeline divides among its stages
-constexpr double kL2OverMemory = 6;
+constexpr double kL2BytesPerUsPerSm = 152.27e3;
 // An MoE's blocks look up their tile and their rows before they can load anything.
 constexpr double kGatheredDecode = 1.10;
 constexpr double kGatheredPrefill = 1.12;
+constexpr double kQuantizeBytesPerValue = 2.597;  // part of the three stays in L2
 constexpr double kSumPasses = 1.5;  // the rows are read, and half of their writing is hidden
 
 // The driver takes this much shared memory for each block.
@@ -63,17 +63,19 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
   const Kernel& kernel = *launch.kernel;
   if (kernel.family == Family::kWgmma) return estimate_wgmma_us(launch, shape, load, device);
   if (kernel.family == Family::kExperts) return estimate_experts_us(launch, shape, load, device);
+  if (kernel.family == Family::kTcgen05) return estimate_tcgen05_us(launch, shape, load, device);
   const bool decode = kernel.family == Family::kDecode;
-  const int step_columns = decode ? kDecodeStepColumns : kPrefillStepColumns;
-  const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns * launch.k_warps));
+  const int columns = decode ? kDecodeStepColumns : step_columns(kernel);
+  const auto steps = static_cast<double>(ceil_div(shape.columns, columns * launch.k_warps));
   const double blocks = blocks_of(launch, shape, load);
 
   // Instructions. mma.sync and other work hardly overlap on an H100, so their cycles add.
-  const double mma_cycles =
-      2 * 16 * 8 * 16 * 4 * kCyclesPerUs * device.sm_count / device.flops_per_us;
-  const double tile_cycles = kDecodeCycles + 4 * ceil_div(kernel.tokens, 8) * mma_cycles;
+  const double mma_cycles = 2 * 16 * 8 * 16 * 4 * kCyclesPerUs * device.sm_count /
+                            device.flops_per_us_at(kernel.precision());
+  const double tile_cycles = (kernel.is_native() ? kLoadCycles : kDecodeCycles) +
+                             4 * ceil_div(kernel.tokens, 8) * mma_cycles;
   const double tokens = std::min<double>(load.tile_tokens, load.slots / load.tiles);
-  const double warp_cycles = steps * kernel.strips * step_columns / 64 * tile_cycles + kWarpCycles +
+  const double warp_cycles = steps * kernel.strips * columns / 64 * tile_cycles + kWarpCycles +
                              kOutputCycles * kernel.strips * kStripRows * tokens / 32;
   const double warps = std::ceil(blocks / device.sm_count) * launch.row_warps * launch.k_warps;
   const double issue_us = std::ceil(warps / 4) * warp_cycles / kCyclesPerUs;
@@ -81,20 +83,29 @@ double estimate_us(const Launch& launch, const WeightShape& shape, const Load& l
   // Bytes. Decode's x comes through L1.
   const auto weight_bytes = static_cast<double>(shape.stored_bytes());
   const double memory_us = load.experts * weight_bytes / device.bytes_per_us;
-  const double x_bytes = decode ? 0 : blocks * tokens * 2 * static_cast<double>(shape.columns);
+  const double x_bytes =
+      decode ? 0 : blocks * tokens * bits_of(kernel.input) / 8 * static_cast<double>(shape.columns);
   const double l2_us =
-      (load.tiles * weight_bytes + x_bytes) / (kL2OverMemory * device.bytes_per_us);
+      (load.tiles * weight_bytes + x_bytes) / (kL2BytesPerUsPerSm * device.sm_count);
 
   // The last blocks run with too few others to hide their loads.
   const double us = kLaunchUs + overlapped(issue_us, overlapped(memory_us, l2_us)) +
                     steps * kLatencyCycles / kernel.stages / kCyclesPerUs;
-  return !load.gathered ? us : us * (decode ? kGatheredDecode : kGatheredPrefill);
+  return (!load.gathered ? us : us * (decode ? kGatheredDecode : kGatheredPrefill)) +
+         estimate_quantize_us(kernel, shape, load, device);
+}
+
+double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, const Load& load,
+                            const Device& device) {
+  if (!kernel.quantizes()) return 0;
+  return kLaunchUs + load.input_rows * static_cast<double>(shape.columns) * kQuantizeBytesPerValue /
+                         device.bytes_per_us;
 }
 
 double estimate_sum_us(const Kernel& kernel, const Problem& problem, const Load& load,
                        const Device& device) {
   const double bytes = load.slots * static_cast<double>(problem.down.rows) *
-                       (has_bf16_partials(kernel.precision, problem.dtype) ? 2 : 4);
+                       (has_bf16_partials(kernel.arithmetic(), problem.dtype) ? 2 : 4);
   return kLaunchUs + kSumPasses * bytes / device.bytes_per_us;
 }
 
@@ -109,7 +120,7 @@ double estimate_per_slot_us(const Problem& problem, const Device& device) {
 // many: that cost up to 45% on an H100. Holding each to its share avoids it.
 int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,
                        const Device& device) {
-  if (launch.kernel->is_hopper()) return 0;
+  if (shared_limit(*launch.kernel) != kPortableSharedBytes) return 0;
   const int needed = shared_bytes(launch, load.tile_tokens) + kReservedSharedBytes;
   const int capacity =
       std::min({device.shared_bytes_per_sm / needed, device.threads_per_sm / launch.threads(),

@@ -36,8 +36,11 @@ double estimate_sum_us(const Kernel& kernel, const Problem& problem, const Load&
 // A whole layer.
 double estimate_per_slot_us(const Problem& problem, const Device& device);
 
-// The parts of estimate_us() for Hopper's kernels. For FP8 they include quantizing the input.
-double estimate_quantize_us(const WeightShape& shape, const Load& load);
+// The parts of estimate_us(). Each kernel's includes quantizing its input, if it does.
+double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, const Load& load,
+                            const Device& device);
+double estimate_tcgen05_us(const Launch& launch, const WeightShape& shape, const Load& load,
+                           const Device& device);
 double estimate_experts_us(const Launch& launch, const WeightShape& shape, const Load& load,
                            const Device& device);
 double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const Load& load,

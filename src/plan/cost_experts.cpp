@@ -40,7 +40,7 @@ double estimate_experts_us(const Launch& launch, const WeightShape& shape, const
   const double memory_us =
       load.experts * static_cast<double>(shape.stored_bytes()) / (share * device.bytes_per_us);
   return kLaunchUs + kTailJobs * job_us + overlapped(busy_us, memory_us) +
-         (kernel.is_fp8() ? estimate_quantize_us(shape, load) : 0);
+         estimate_quantize_us(kernel, shape, load, device);
 }
 
 }  // namespace anyfp4::core

@@ -28,8 +28,6 @@ constexpr double kWarpgroupUs = 0.18;
 constexpr double kLaterBlockUs = 3.1;  // to follow another on an SM, where blocks have one tile
 constexpr double kClusterBlockUs = 0.11;
 constexpr double kClusterBytesPerUs = 26.6e3;
-constexpr double kQuantizeUs = 1.3;
-constexpr double kQuantizeValuesPerUs = 1.29e6;
 constexpr double kShareOfMemoryRate = 0.874;
 
 // A cluster lies within one group of 16 or 18 SMs, so those of 4 or 8 reach 120 of an H100's 132.
@@ -38,10 +36,6 @@ int usable_sms(const Launch& launch, const Device& device) {
 }
 
 }  // namespace
-
-double estimate_quantize_us(const WeightShape& shape, const Load& load) {
-  return kQuantizeUs + load.input_rows * static_cast<double>(shape.columns) / kQuantizeValuesPerUs;
-}
 
 double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const Load& load,
                          const Device& device) {
@@ -79,8 +73,7 @@ double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const L
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);
   return kLaunchUs + kWarpgroupUs * kernel.warps() / 4 +
-         (kernel.is_fp8() ? estimate_quantize_us(shape, load) : 0) +
-         overlapped(busiest_us, memory_us);
+         estimate_quantize_us(kernel, shape, load, device) + overlapped(busiest_us, memory_us);
 }
 
 }  // namespace anyfp4::core

@@ -9,7 +9,8 @@ namespace anyfp4::core {
 namespace {
 
 Device gpu(const char* name, int capability, int sm_count, int shared_kib, int threads_per_sm,
-           double gigabytes_per_second, double teraflops) {
+           double gigabytes_per_second, double teraflops, double fp8_teraflops = 0,
+           double fp4_teraflops = 0) {
   return {.name = name,
           .capability = capability,
           .sm_count = sm_count,
@@ -17,7 +18,9 @@ Device gpu(const char* name, int capability, int sm_count, int shared_kib, int t
           .shared_bytes_per_sm = (shared_kib + 1) * 1024,
           .threads_per_sm = threads_per_sm,
           .bytes_per_us = gigabytes_per_second * 1e3,
-          .flops_per_us = teraflops * 1e6};
+          .flops_per_us = teraflops * 1e6,
+          .fp8_flops_per_us = fp8_teraflops * 1e6,
+          .fp4_flops_per_us = fp4_teraflops * 1e6};
 }
 
 // One product for each supported compute capability.
@@ -28,13 +31,13 @@ const std::vector<Device>& known_gpus() {
       gpu("A100", 80, 108, 163, 2048, 2039, 312),
       gpu("RTX 3090", 86, 82, 99, 1536, 936, 71),
       gpu("Jetson AGX Orin", 87, 16, 163, 1536, 205, 43),
-      gpu("RTX 4090", 89, 128, 99, 1536, 1008, 165),
+      gpu("RTX 4090", 89, 128, 99, 1536, 1008, 165, 330),
       gpu("H100", 90, 132, 227, 2048, 3350, 620),
-      gpu("B200", 100, 148, 227, 2048, 7700, 700),
-      gpu("B300", 103, 148, 227, 2048, 8000, 700),
-      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 273, 80),
-      gpu("RTX PRO 6000", 120, 188, 99, 1536, 1792, 504),
-      gpu("DGX Spark", 121, 48, 99, 1536, 273, 125),
+      gpu("B200", 100, 148, 227, 2048, 7700, 700, 4500, 9000),
+      gpu("B300", 103, 148, 227, 2048, 8000, 700, 4500, 13500),
+      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 273, 80, 518, 1035),
+      gpu("RTX PRO 6000", 120, 188, 99, 1536, 1792, 504, 1008, 2015),
+      gpu("DGX Spark", 121, 48, 99, 1536, 273, 125, 250, 500),
   };
   return gpus;
 }
@@ -43,7 +46,25 @@ const std::vector<Device>& known_gpus() {
 
 bool Device::has_clusters() const { return capability >= 90 && !image.starts_with("compute_8"); }
 
-Device describe_gpu(int capability, std::string_view built_images) {
+// SM90, SM100 and SM110 accept the instruction too, but run it at 16 bits.
+bool Device::has_fp8_mma_sync() const {
+  return (capability == 89 || capability / 10 == 12) && image.starts_with("sm_");
+}
+
+bool Device::has_family_image() const { return image.ends_with('f') || image.ends_with('a'); }
+
+double Device::flops_per_us_at(Precision precision) const {
+  if (precision == Precision::kA16) return flops_per_us;
+  return precision == Precision::kA8 ? fp8_flops_per_us : fp4_flops_per_us;
+}
+
+std::vector<int> known_capabilities() {
+  std::vector<int> capabilities;
+  for (const Device& known : known_gpus()) capabilities.push_back(known.capability);
+  return capabilities;
+}
+
+Device describe_gpu(int capability, std::string_view built_images, bool has_cutlass) {
   Device device = known_gpus().front();
   for (const Device& known : known_gpus()) {
     if (known.capability <= capability) device = known;
@@ -53,6 +74,19 @@ Device describe_gpu(int capability, std::string_view built_images) {
   device.image = image_for(capability, built_images);
   device.image_is_built = !device.image.empty();
   if (!device.image_is_built) device.image = image_for(capability, ANYFP4_ALL_IMAGES);
+  device.has_cutlass = has_cutlass || !device.image_is_built;
+  return device;
+}
+
+Device describe_gpu(int capability) {
+  return describe_gpu(capability, ANYFP4_BUILT_IMAGES, ANYFP4_WITH_CUTLASS);
+}
+
+Device after_tune(Device device) {
+  for (const Kernel& kernel : kKernels) {
+    Verdict& verdict = device.tuning[index_of(kernel)].verdict;
+    if (kernel.is_native() && verdict == Verdict::kUntested) verdict = Verdict::kPassed;
+  }
   return device;
 }
 

@@ -3,8 +3,9 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "format/types.h"
+#include "plan/tuning.h"
 
 namespace anyfp4::core {
 
@@ -15,27 +16,44 @@ struct Device {
   int shared_bytes_per_block = 0;
   int shared_bytes_per_sm = 0;
   int threads_per_sm = 0;
-  double bytes_per_us = 0;     // of memory
-  double flops_per_us = 0;     // of mma.sync on 16-bit inputs
+  double bytes_per_us = 0;      // of memory
+  double flops_per_us = 0;      // of mma.sync on 16-bit inputs
+  double fp8_flops_per_us = 0;  // these two of the kernels for SM89 and Blackwell; else 0
+  double fp4_flops_per_us = 0;
+  std::string driver;
   std::string image;           // the code that the device loads
   bool image_is_built = true;  // if not, plans are those of a full build, and nothing can run
+  bool has_cutlass = true;     // in the build
+  bool is_twin = false;        // an H100 that stands in for this GPU, in the tests
+  Tuning tuning;
 
-  // In its code too: a build for older GPUs can reach a newer one through PTX.
-  bool has_clusters() const;
   bool is_gpu() const { return capability != 0; }
+  bool has_fp4() const { return fp4_flops_per_us > 0; }
+  bool has_tcgen05() const { return capability / 10 == 10 || capability / 10 == 11; }
+  double flops_per_us_at(Precision precision) const;
+
+  // Each of these is in its code too: a build for older GPUs can reach a newer one through PTX.
+  bool has_clusters() const;
+  bool has_fp8_mma_sync() const;
+  bool has_family_image() const;
 };
 
+// One for each supported compute capability, oldest first.
+std::vector<int> known_capabilities();
+
 // A GPU that we don't know is described as the nearest older one.
-Device describe_gpu(int capability, std::string_view built_images = ANYFP4_BUILT_IMAGES);
+Device describe_gpu(int capability, std::string_view built_images, bool has_cutlass = true);
+
+// The same for this build.
+Device describe_gpu(int capability);
+
+// As it will be once `anyfp4 tune` has passed each native kernel that it hasn't tried.
+Device after_tune(Device device);
 
 // "sm_120", "120", "12.0" or "cpu".
 Device describe_device(std::string_view name);
 
 // Which of `images` ("sm_80+sm_120f+compute_90") a GPU loads; empty if none.
 std::string image_for(int capability, std::string_view images);
-
-inline Layout default_layout(const Device& device) {
-  return device.is_gpu() ? Layout::kTiled : Layout::kPanel;
-}
 
 }  // namespace anyfp4::core

@@ -16,32 +16,55 @@ std::string why_not(const Kernel& kernel, const Problem& problem, const Device& 
                     const Plan& chosen, bool forced) {
   if (const char* reason = refusal(kernel, problem, device)) return reason;
   if (forced) return "another kernel was asked for";
-  if (const char* reason = drawback(kernel, problem)) return reason;
-  const double us = plan_for(kernel, problem, device).estimated_us;
-  if (us <= chosen.estimated_us) return "it is estimated to be no faster";
-  return fmt::format("it is estimated to take {:.2f} times as long", us / chosen.estimated_us);
+  if (const char* reason = drawback(kernel, problem, device)) {
+    const bool dropped = device.tuning[index_of(kernel)].verdict == Verdict::kDropped;
+    return fmt::format("{}{}", dropped ? "`anyfp4 tune` dropped it: " : "", reason);
+  }
+  const Plan plan = plan_for(kernel, problem, device);
+  if (plan.estimated_us <= chosen.estimated_us) {
+    return plan.precision() > chosen.precision()
+               ? "it is estimated to gain too little for its error"
+               : "it is estimated to be no faster";
+  }
+  return fmt::format("it is estimated to take {:.2f} times as long",
+                     plan.estimated_us / chosen.estimated_us);
 }
 
-// Why a layer that allows fewer bits runs at 16.
-const char* why_16_bits(const Problem& problem, const Device& device, bool forced) {
+// Why a layer runs with more bits than it allows: the reason against the kernel that came closest.
+std::string why_more_bits(const Plan& plan, const Problem& problem, const Device& device,
+                          bool forced) {
+  if (forced) return "that kernel was asked for";
+  std::string reason = "there is no kernel with fewer for this device";
+  Device with_cutlass = device;
+  with_cutlass.has_cutlass = true;
   for (const Kernel& kernel : kKernels) {
-    if (!kernel.is_fp8() || device_refusal(kernel, problem.layout, device) != nullptr) continue;
-    if (const char* reason = refusal(kernel, problem, device)) return reason;
-    return forced ? "that kernel was asked for"
-                  : "that is estimated to be faster, or nearly as fast, at this size";
+    Problem suited = problem;
+    suited.layout = kernel.is_native() ? Layout::kBlackwell : Layout::kTiled;
+    suited.scale_span = 0;
+    if (kernel.precision() <= plan.precision() ||
+        refusal(kernel, suited, with_cutlass) != nullptr) {
+      continue;
+    }
+    const Verdict verdict = device.tuning[index_of(kernel)].verdict;
+    if (refusal(kernel, problem, device) == nullptr && verdict != Verdict::kDropped &&
+        (verdict == Verdict::kPassed || !kernel.is_native())) {
+      return "that is estimated to be faster, or nearly as fast, at this size";
+    }
+    reason = kernel.is_native() && awaits_admission(problem, device)
+                 ? "the native kernels await admission by `anyfp4 tune`"
+                 : why_not(kernel, problem, device, plan, false);
   }
-  return "there is no kernel with fewer for this device";
+  return reason;
 }
 
 Report notes_on(const Plan& plan, const Problem& problem, const Device& device, bool forced) {
   Report notes = Report::array();
-  if (plan.precision == Precision::kA16 && problem.precision != Precision::kA16) {
-    notes.push_back(fmt::format("{} is allowed, but runs at 16 bits: {}",
-                                name_of(problem.precision), why_16_bits(problem, device, forced)));
-  } else if (plan.precision != problem.precision) {
-    notes.push_back("a4 is allowed, but runs at 8 bits: the GPU has no FP4 tensor cores");
+  if (plan.precision() != problem.precision) {
+    notes.push_back(fmt::format("{} is allowed, but runs at {} bits: {}",
+                                name_of(problem.precision), bits_of(plan.arithmetic().input),
+                                why_more_bits(plan, problem, device, forced)));
   }
-  if (plan.precision == Precision::kA8 && problem.first.format == Format::kNvfp4) {
+  if (plan.first.kernel->is_fp8() && problem.first.format == Format::kNvfp4) {
     notes.push_back("NVFP4 weights, code x block scale, are rounded to FP8");
   }
   if (!device.image_is_built) {
@@ -51,6 +74,12 @@ Report notes_on(const Plan& plan, const Problem& problem, const Device& device, 
 }
 
 }  // namespace
+
+Plan plan_after_tune(Problem problem, const Device& device) {
+  if (!awaits_admission(problem, device)) return select_plan(problem, device);
+  problem.layout = Layout::kBlackwell;
+  return select_plan(problem, after_tune(device));
+}
 
 Report explain(const Problem& problem, const Device& device, std::string_view forced) {
   const Plan plan = select_plan(problem, device, forced);
@@ -65,14 +94,16 @@ Report explain(const Problem& problem, const Device& device, std::string_view fo
   }
   return {{"tokens", problem.tokens},
           {"kernel", plan.first.kernel->name},
-          {"precision", name_of(plan.precision)},
+          {"precision", name_of(plan.precision())},
           {"allowed_precision", name_of(problem.precision)},
           {"device", device.name},
           {"image", device.image},
           {"layout", name_of(problem.layout)},
           {"gemms", gemms},
           {"notes", notes_on(plan, problem, device, !forced.empty())},
-          {"rejected", rejected}};
+          {"rejected", rejected},
+          {"kernel_after_tune",
+           (forced.empty() ? plan_after_tune(problem, device) : plan).first.kernel->name}};
 }
 
 }  // namespace anyfp4::core

@@ -5,12 +5,22 @@
 #include <algorithm>
 #include <array>
 
-#include "pack/fp8_order.h"
+#include "pack/block_order.h"
 #include "pack/layout.h"
 
 namespace anyfp4::core {
 
-enum class Family { kCpu, kPerSlot, kDecode, kPrefill, kWgmma, kExperts, kScalar };
+enum class Family {
+  kCpu,
+  kPerSlot,
+  kDecode,
+  kPrefill,
+  kWgmma,
+  kExperts,
+  kSm120,
+  kTcgen05,
+  kScalar
+};
 
 // A block computes `tokens` tokens x (row_warps x strips x 16) weight rows, and has k_warps sets of
 // those warps, which share out K. Every kernel serves layers of any size, and all but the per-slot
@@ -24,13 +34,19 @@ struct Kernel {
   int row_warps;  // 0 where the planner chooses for each problem
   int k_warps;
   int registers;  // a thread's budget
-  Precision precision = Precision::kA16;
+  InputFormat input = InputFormat::k16Bit;
 
   constexpr int warps() const { return row_warps * k_warps; }
-  constexpr bool is_fp8() const { return precision == Precision::kA8; }
+  constexpr Precision precision() const { return precision_of(input); }
+  constexpr Arithmetic arithmetic() const { return {input, family == Family::kTcgen05}; }
+  constexpr bool quantizes() const { return input != InputFormat::k16Bit; }
+  constexpr bool is_fp8() const { return input == InputFormat::kFp8; }
   constexpr bool is_hopper() const {
     return family == Family::kWgmma || family == Family::kExperts;
   }
+
+  // Blackwell's own kernels have never run on it, and are used only once `tune` has admitted them.
+  constexpr bool is_native() const { return is_block_scaled(input); }
 
   constexpr bool is_for_moe() const {
     return family == Family::kPerSlot || family == Family::kExperts;
@@ -51,6 +67,8 @@ inline constexpr std::array kKernels = {
     Kernel{"sm80_prefill_128x32", Family::kPrefill, 32, 2, 5, 4, 1, 128},
     Kernel{"sm80_prefill_128x64", Family::kPrefill, 64, 2, 4, 4, 1, 168},
     Kernel{"sm80_prefill_256x128", Family::kPrefill, 128, 2, 3, 8, 1, 255},
+    Kernel{"sm89_fp8_128x64", Family::kPrefill, 64, 2, 2, 4, 1, 255, InputFormat::kFp8},
+    Kernel{"sm89_fp8_256x96", Family::kPrefill, 96, 2, 3, 8, 1, 255, InputFormat::kFp8},
     Kernel{"sm90_wgmma_64x32", Family::kWgmma, 32, 1, 0, 4, 2, 168},
     Kernel{"sm90_wgmma_64x64", Family::kWgmma, 64, 1, 0, 4, 2, 168},
     Kernel{"sm90_wgmma_64x128", Family::kWgmma, 128, 1, 0, 4, 2, 168},
@@ -62,21 +80,35 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_wgmma_192x128", Family::kWgmma, 128, 1, 0, 12, 1, 128},
     Kernel{"sm90_wgmma_128x192", Family::kWgmma, 192, 1, 0, 8, 1, 168},
     Kernel{"sm90_wgmma_128x256", Family::kWgmma, 256, 1, 0, 8, 1, 168},
-    Kernel{"sm90_fp8_64x64", Family::kWgmma, 64, 1, 0, 4, 2, 168, Precision::kA8},
-    Kernel{"sm90_fp8_64x128", Family::kWgmma, 128, 1, 0, 4, 2, 168, Precision::kA8},
-    Kernel{"sm90_fp8_256x32", Family::kWgmma, 32, 1, 0, 16, 1, 96, Precision::kA8},
-    Kernel{"sm90_fp8_128x64", Family::kWgmma, 64, 1, 0, 8, 1, 168, Precision::kA8},
-    Kernel{"sm90_fp8_192x64", Family::kWgmma, 64, 1, 0, 12, 1, 128, Precision::kA8},
-    Kernel{"sm90_fp8_128x128", Family::kWgmma, 128, 1, 0, 8, 1, 168, Precision::kA8},
-    Kernel{"sm90_fp8_192x128", Family::kWgmma, 128, 1, 0, 12, 1, 128, Precision::kA8},
-    Kernel{"sm90_fp8_128x192", Family::kWgmma, 192, 1, 0, 8, 1, 168, Precision::kA8},
-    Kernel{"sm90_fp8_128x256", Family::kWgmma, 256, 1, 0, 8, 1, 168, Precision::kA8},
+    Kernel{"sm90_fp8_64x64", Family::kWgmma, 64, 1, 0, 4, 2, 168, InputFormat::kFp8},
+    Kernel{"sm90_fp8_64x128", Family::kWgmma, 128, 1, 0, 4, 2, 168, InputFormat::kFp8},
+    Kernel{"sm90_fp8_256x32", Family::kWgmma, 32, 1, 0, 16, 1, 96, InputFormat::kFp8},
+    Kernel{"sm90_fp8_128x64", Family::kWgmma, 64, 1, 0, 8, 1, 168, InputFormat::kFp8},
+    Kernel{"sm90_fp8_192x64", Family::kWgmma, 64, 1, 0, 12, 1, 128, InputFormat::kFp8},
+    Kernel{"sm90_fp8_128x128", Family::kWgmma, 128, 1, 0, 8, 1, 168, InputFormat::kFp8},
+    Kernel{"sm90_fp8_192x128", Family::kWgmma, 128, 1, 0, 12, 1, 128, InputFormat::kFp8},
+    Kernel{"sm90_fp8_128x192", Family::kWgmma, 192, 1, 0, 8, 1, 168, InputFormat::kFp8},
+    Kernel{"sm90_fp8_128x256", Family::kWgmma, 256, 1, 0, 8, 1, 168, InputFormat::kFp8},
     Kernel{"sm90_experts_256x80", Family::kExperts, 80, 1, 0, 16, 1, 96},
     Kernel{"sm90_experts_192x192", Family::kExperts, 192, 1, 0, 12, 1, 128},
-    Kernel{"sm90_fp8_experts_256x80", Family::kExperts, 80, 1, 0, 16, 1, 96, Precision::kA8},
-    Kernel{"sm90_fp8_experts_192x192", Family::kExperts, 192, 1, 0, 12, 1, 128, Precision::kA8},
+    Kernel{"sm90_fp8_experts_256x80", Family::kExperts, 80, 1, 0, 16, 1, 96, InputFormat::kFp8},
+    Kernel{"sm90_fp8_experts_192x192", Family::kExperts, 192, 1, 0, 12, 1, 128, InputFormat::kFp8},
+    Kernel{"sm100_mxfp8_128x128", Family::kTcgen05, 128, 1, 0, 8, 1, 168, InputFormat::kMxfp8},
+    Kernel{"sm100_nvfp4_128x128", Family::kTcgen05, 128, 1, 0, 8, 1, 168, InputFormat::kNvfp4},
+    Kernel{"sm100_mxfp4_128x128", Family::kTcgen05, 128, 1, 0, 8, 1, 168, InputFormat::kMxfp4},
+    Kernel{"sm120_mxfp8_128x32", Family::kSm120, 32, 2, 3, 4, 1, 168, InputFormat::kMxfp8},
+    Kernel{"sm120_mxfp8_128x64", Family::kSm120, 64, 2, 2, 4, 1, 255, InputFormat::kMxfp8},
+    Kernel{"sm120_mxfp8_256x128", Family::kSm120, 128, 2, 2, 8, 1, 255, InputFormat::kMxfp8},
+    Kernel{"sm120_nvfp4_128x32", Family::kSm120, 32, 2, 4, 4, 1, 168, InputFormat::kNvfp4},
+    Kernel{"sm120_nvfp4_128x64", Family::kSm120, 64, 2, 3, 4, 1, 255, InputFormat::kNvfp4},
+    Kernel{"sm120_nvfp4_256x128", Family::kSm120, 128, 2, 3, 8, 1, 255, InputFormat::kNvfp4},
+    Kernel{"sm120_mxfp4_128x32", Family::kSm120, 32, 2, 4, 4, 1, 168, InputFormat::kMxfp4},
+    Kernel{"sm120_mxfp4_128x64", Family::kSm120, 64, 2, 3, 4, 1, 255, InputFormat::kMxfp4},
+    Kernel{"sm120_mxfp4_256x128", Family::kSm120, 128, 2, 3, 8, 1, 255, InputFormat::kMxfp4},
     Kernel{"sm80_scalar", Family::kScalar, 8, 1, 1, 1, 8, 128},
 };
+
+constexpr size_t index_of(const Kernel& kernel) { return &kernel - kKernels.data(); }
 
 constexpr int kWarpgroupRows = 4 * kStripRows;
 
@@ -112,9 +144,21 @@ constexpr int kDecodeRowBytes = 2 * kDecodeStepColumns + 32;  // a step of one t
 constexpr int kPrefillStepColumns = 64;
 constexpr int kInputRowBytes = 2 * kPrefillStepColumns;
 
-// A block's shared memory starts with its rows' scales and biases and its tokens' slots.
+// A *step* of a prefill or wgmma kernel is 128 bytes of each row of x, and of an SM120 kernel one
+// group of four MX scales.
+constexpr int step_columns(const Kernel& kernel) {
+  return kernel.quantizes() ? kFp8GroupColumns : kPrefillStepColumns;
+}
+
+// Eight FP8 magnitudes for each stored scale.
+constexpr int kFp8TableBytes = 256 * 8;
+
+// A block's shared memory starts with its rows' scales and biases and its tokens' slots. The
+// tokens' scales follow if x is quantized, and then the table if it is FP8.
 constexpr int header_bytes(const Launch& launch) {
-  return round_up((2 * launch.rows() + launch.kernel->tokens) * 4, 128);
+  const Kernel& kernel = *launch.kernel;
+  return round_up((2 * launch.rows() + (kernel.quantizes() ? 2 : 1) * kernel.tokens) * 4, 128) +
+         (kernel.is_fp8() ? kFp8TableBytes : 0);
 }
 
 // One strip's 64 columns, with room for the most scales.
@@ -132,14 +176,38 @@ constexpr int kMostPerSlotWarps = 32;
 constexpr int kPerSlotHeaderBytes = kMostClusterBlocks * kStripRows * 4 + 128;
 constexpr int kPerSlotRingBytes = 2 * (2 * kWeightTileBytes + kDecodeRowBytes);
 
+// One step of an SM120 block. It starts with the codes of the weights.
+struct Sm120Stage {
+  static constexpr int kWeightRowBytes = kFp8GroupColumns / 2;
+
+  constexpr explicit Sm120Stage(const Kernel& kernel)
+      : rows(kernel.row_warps * kernel.strips * kStripRows),
+        scales_in_row(kFp8GroupColumns / block_of(kernel.input)),
+        input_row_bytes(kFp8GroupColumns / 8 * bits_of(kernel.input)),
+        inputs(rows * kWeightRowBytes),
+        weight_scales(inputs + kernel.tokens * input_row_bytes),
+        input_scales(weight_scales + rows * scales_in_row),
+        bytes(round_up(input_scales + kernel.tokens * scales_in_row, 128)) {}
+
+  int rows;
+  int scales_in_row;
+  int input_row_bytes;
+
+  int inputs;  // an offset, like the rest
+  int weight_scales;
+  int input_scales;
+  int bytes;
+};
+
 // After the header, the pipeline of the main loop.
 constexpr int pipeline_bytes(const Launch& launch, int tile_tokens) {
   const Kernel& kernel = *launch.kernel;
   if (kernel.family == Family::kDecode) {
     return launch.threads() / 32 * kernel.stages * decode_stage_bytes(kernel, tile_tokens);
   }
+  if (kernel.family == Family::kSm120) return kernel.stages * Sm120Stage(kernel).bytes;
   if (kernel.family != Family::kPrefill) return 0;
-  const int weights = launch.rows() / kStripRows * kWeightTileBytes;
+  const int weights = launch.rows() / kStripRows * step_columns(kernel) / 64 * kWeightTileBytes;
   return kernel.stages * launch.k_warps * (weights + kernel.tokens * kInputRowBytes);
 }
 
@@ -153,18 +221,15 @@ constexpr int sums_bytes(const Launch& launch, int tokens) {
 
 // Where the sums of a large tile don't fit, the epilogue takes its tokens in equal slices.
 constexpr int slice_tokens(const Launch& launch, int tile_tokens) {
-  if (launch.kernel->family != Family::kPrefill) return tile_tokens;
+  const Family family = launch.kernel->family;
+  if (family != Family::kPrefill && family != Family::kSm120) return tile_tokens;
   int tokens = launch.kernel->tokens;
   while (sums_bytes(launch, tokens) > pipeline_bytes(launch, tokens)) tokens /= 2;
   return tokens;
 }
 
-constexpr int kHopperSharedBytes = 227 * 1024;
-
-// A *step* of a wgmma kernel is 128 bytes of each row of x.
-constexpr int step_columns(const Kernel& kernel) {
-  return kernel.is_fp8() ? kFp8GroupColumns : kPrefillStepColumns;
-}
+// What SM90, SM100, SM103 and SM110 give a block.
+constexpr int kLargeSharedBytes = 227 * 1024;
 
 // In an experts kernel, two steps to a stage halve the barriers, and memory is read 10% faster in
 // their longer runs. Wide tiles have no room for that, and a step of FP8 is already as long.
@@ -178,7 +243,6 @@ constexpr int experts_stage_steps(const Kernel& kernel) {
 struct WgmmaLayout {
   static constexpr int kMostStages = 12;
   static constexpr int kBoxTokens = 64;
-  static constexpr int kTableBytes = 256 * 8;
   static constexpr int kBarrierBytes = 256;
 
   constexpr explicit WgmmaLayout(const Kernel& kernel)
@@ -196,13 +260,13 @@ struct WgmmaLayout {
                                                     output_boxes * kBoxTokens * kWarpgroupRows * 2),
                                            1024)),
         inputs(kernel.row_warps / 4 * team_bytes),
-        stages(
-            std::min(int{kMostStages}, (kHopperSharedBytes - inputs - kTableBytes - kBarrierBytes) /
-                                           (input_bytes + weight_bytes)) /
-            kernel.k_warps * kernel.k_warps),
+        stages(std::min(int{kMostStages},
+                        (kLargeSharedBytes - inputs - kFp8TableBytes - kBarrierBytes) /
+                            (input_bytes + weight_bytes)) /
+               kernel.k_warps * kernel.k_warps),
         weights(inputs + stages * input_bytes),
         table(weights + stages * weight_bytes),
-        barriers(table + kTableBytes),
+        barriers(table + kFp8TableBytes),
         bytes(barriers + kBarrierBytes) {}
 
   int stage_steps;  // two where that leaves each warpgroup enough stages
@@ -229,7 +293,8 @@ constexpr int most_k_blocks(const Kernel& kernel, int64_t columns) {
 }
 
 constexpr int shared_limit(const Kernel& kernel) {
-  return kernel.is_hopper() ? kHopperSharedBytes : kPortableSharedBytes;
+  return kernel.is_hopper() || kernel.family == Family::kTcgen05 ? kLargeSharedBytes
+                                                                 : kPortableSharedBytes;
 }
 
 constexpr int shared_bytes(const Launch& launch, int tile_tokens) {
@@ -237,7 +302,9 @@ constexpr int shared_bytes(const Launch& launch, int tile_tokens) {
   if (launch.kernel->family == Family::kPerSlot) {
     return kPerSlotHeaderBytes + launch.threads() / 32 * (kStripRows * 4 + kPerSlotRingBytes);
   }
-  if (launch.kernel->family == Family::kExperts) return kHopperSharedBytes;
+  if (launch.kernel->family == Family::kExperts || launch.kernel->family == Family::kTcgen05) {
+    return kLargeSharedBytes;
+  }
   if (launch.kernel->family == Family::kWgmma) return WgmmaLayout(*launch.kernel).bytes;
   return header_bytes(launch) + std::max(pipeline_bytes(launch, tile_tokens),
                                          sums_bytes(launch, slice_tokens(launch, tile_tokens)));

@@ -51,11 +51,25 @@ Problem problem_of(const LayerInfo& layer, const Device& device) {
   Problem problem{.first = layer.shape,
                   .down = layer.down,
                   .experts = layer.experts,
-                  .layout = default_layout(device),
                   .precision = layer.precision,
                   .top_k = layer.top_k};
   if (layer.is_moe() && layer.moe.activation.gated()) problem.first.rows *= 2;
+  problem.layout = default_layout(problem, device);
   return problem;
+}
+
+// Weight-only checkpoints never get a kernel of fewer bits unless their user knows to ask.
+void suggest_a8(Problem problem, const Device& device, Report& notes) {
+  constexpr double kWorthAsking = 1.25;
+  const double us = plan_after_tune(problem, device).estimated_us;
+  problem.precision = Precision::kA8;
+  problem.layout = default_layout(problem, device);
+  const Plan plan = plan_after_tune(problem, device);
+  if (plan.estimated_us * kWorthAsking >= us) return;
+  notes.push_back(fmt::format(
+      "`--precision a8` is estimated to be faster at {} tokens, on {}{}, and costs some accuracy",
+      problem.tokens, plan.first.kernel->name,
+      awaits_admission(problem, device) ? " after `anyfp4 tune`" : ""));
 }
 
 struct Group {
@@ -110,9 +124,12 @@ Report plan_model(const std::filesystem::path& folder, const Device& device,
     total_bytes += bytes * count;
     for (const int64_t tokens : options.tokens) {
       problem.tokens = tokens;
-      entry["plans"].push_back(explain(problem, device));
-      workspace_bytes = std::max(
-          workspace_bytes, workspace_layout(problem, device.is_gpu(), layer.scales_input).bytes);
+      Report& plan = entry["plans"].emplace_back(explain(problem, device));
+      if (!options.precision && layer.precision == Precision::kA16) {
+        suggest_a8(problem, device, plan["notes"]);
+      }
+      workspace_bytes =
+          std::max(workspace_bytes, workspace_layout(problem, device, layer.scales_input).bytes);
     }
     planned.push_back(entry);
   }

@@ -12,31 +12,10 @@
 namespace anyfp4::core {
 namespace {
 
-// The widest scale span whose weights the 16-bit kernels hold. FP16's subnormals end 24 binades
-// down. BF16 reaches further, but its products must also stay clear of FP32's subnormals.
-constexpr int kWidestFp16Span = 24;
-constexpr int kWidestBf16Span = 64;
-// Up to here MXFP4 weights are normal FP8 numbers, and NVFP4's lose at most one more bit.
-constexpr int kWidestFp8Span = 11;
-
-// FP8 costs accuracy, so it must win by more than the estimates' own error.
-constexpr double kFp8Handicap = 1.06;
+// Fewer bits cost accuracy, so they must win by more than the estimates' own error.
+constexpr double kHandicap = 1.06;
 
 constexpr double kSortUs = 2;
-
-// The per-slot kernel reads an expert once for each token that chose it.
-constexpr int kMostPerSlotTokens = 16;
-
-Launch smallest_launch(const Kernel& kernel) {
-  if (kernel.family == Family::kDecode) return {&kernel, 4, 1};
-  if (kernel.family == Family::kPerSlot) return {&kernel, kMostPerSlotWarps, 1};
-  return {&kernel, kernel.row_warps, kernel.k_warps};
-}
-
-bool fits(const Launch& launch, int tile_tokens, const Device& device) {
-  return shared_bytes(launch, tile_tokens) <=
-         std::min(device.shared_bytes_per_block, shared_limit(*launch.kernel));
-}
 
 // Splits K until the GPU is full and no warp runs long, since the last to finish run alone. On an
 // H100 this is within 2% of the best arrangement, on average.
@@ -108,7 +87,7 @@ Launch arrange(const Kernel& kernel, const WeightShape& shape, const Load& load,
 
 bool sorts(const Kernel& kernel, const Problem& problem) {
   if (!problem.is_moe() || kernel.family == Family::kPerSlot) return false;
-  if (kernel.family == Family::kExperts) return true;
+  if (kernel.family == Family::kExperts || kernel.family == Family::kTcgen05) return true;
   const bool can_search = kernel.family != Family::kCpu && kernel.family != Family::kWgmma;
   return problem.tokens > 1 && (!can_search || problem.slots() > kMostSearchedSlots);
 }
@@ -120,6 +99,14 @@ Fusion fusion(const Kernel& kernel, const Problem& problem) {
       problem.first.format == problem.down.format && problem.first.block == problem.down.block;
   return kernel.family == Family::kExperts && !kernel.is_fp8() && alike ? Fusion::kBothGemms
                                                                         : Fusion::kNone;
+}
+
+bool has_native_kernel(Problem problem, const Device& device, Verdict verdict) {
+  problem.layout = Layout::kBlackwell;
+  return std::any_of(kKernels.begin(), kKernels.end(), [&](const Kernel& kernel) {
+    return kernel.is_native() && device.tuning[index_of(kernel)].verdict == verdict &&
+           refusal(kernel, problem, device) == nullptr;
+  });
 }
 
 const Kernel& find_kernel(std::string_view name) {
@@ -140,58 +127,18 @@ const Kernel& last_resort(const Device& device) {
 
 }  // namespace
 
-const char* device_refusal(const Kernel& kernel, Layout layout, const Device& device) {
-  if (kernel.family == Family::kCpu) return device.is_gpu() ? "it runs on the CPU" : nullptr;
-  if (!device.is_gpu()) return "it runs on a GPU";
-  if (device.capability < 80) return "the GPU must be sm_80 or later";
-  if (kernel.is_hopper()) {
-    if (device.capability != 90) return "it is for sm_90";
-    if (device.image != "sm_90") return "this build has no code for sm_90";
-    if (layout != Layout::kTiled) return "it reads only the tiled layout";
-  }
-  if (!fits(smallest_launch(kernel), kernel.tokens, device)) {
-    return "it needs more shared memory than the GPU gives a block";
-  }
-  return nullptr;
+double Plan::cost() const {
+  constexpr std::array kFactors = {1.0, kHandicap, kHandicap * kHandicap};
+  return estimated_us * kFactors.at(static_cast<size_t>(precision()));
 }
 
-const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device) {
-  if (problem.dtype > Dtype::kFp32) return "activations must be floating point";
-  if (const char* reason = device_refusal(kernel, problem.layout, device)) return reason;
-  if (kernel.family == Family::kCpu) return nullptr;
-  if (problem.dtype == Dtype::kFp32) return "GPUs take BF16 or FP16 activations, not FP32";
-  if (kernel.is_for_moe() && !problem.is_moe()) return "it is for MoE layers";
-  if (kernel.family == Family::kPerSlot) {
-    if (problem.tokens > kMostPerSlotTokens) return "it takes at most 16 tokens";
-    if (problem.top_k > kMostPerSlotWarps) return "it takes a top-k of at most 32";
-  }
-  if (kernel.precision > problem.precision) return "the layer allows only 16-bit activations";
-  if (kernel.is_fp8() && problem.scale_span > kWidestFp8Span) {
-    return "a row's scales lie more than 2^11 apart, which FP8 weights can't hold";
-  }
-  if (kernel.family == Family::kScalar) return nullptr;
-  if (problem.scale_span > kWidestBf16Span) {
-    return "a row's scales lie more than 2^64 apart, or leave FP32's range with the global scale";
-  }
-  if (problem.dtype == Dtype::kFp16 && problem.scale_span > kWidestFp16Span) {
-    return "a row's scales lie more than 2^24 apart, which FP16 weights can't hold";
-  }
-  return nullptr;
+Layout default_layout(const Problem& problem, const Device& device) {
+  if (!device.is_gpu()) return Layout::kPanel;
+  return has_native_kernel(problem, device, Verdict::kPassed) ? Layout::kBlackwell : Layout::kTiled;
 }
 
-const char* drawback(const Kernel& kernel, const Problem& problem) {
-  if (kernel.family == Family::kScalar)
-    return "it is only for layers that no other kernel can hold";
-  if (kernel.family == Family::kCpu) return nullptr;
-  if (kernel.family == Family::kWgmma && problem.is_moe()) {
-    return "the experts kernels replace it for an MoE";
-  }
-  // The model doesn't see what sets the smallest apart: more warps to an SM, and fewer copies of x.
-  constexpr int kFewest = 2;
-  const bool few = problem.tokens <= kFewest;
-  if (kernel.tokens <= kFewest && !few) return "it is for one or two tokens";
-  if (kernel.tokens > kFewest && few) return "it is for over two tokens";
-  return nullptr;
+bool awaits_admission(const Problem& problem, const Device& device) {
+  return has_native_kernel(problem, device, Verdict::kUntested);
 }
 
 Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device) {
@@ -202,16 +149,16 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
                 experts ? kernel.tokens
                         : static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens)),
             .sorts = sorts(kernel, problem),
-            .fusion = fusion(kernel, problem),
-            .precision = kernel.precision};
-  if (&kernel == &last_resort(device)) {
-    plan.estimated_us = INFINITY;
-  } else if (problem.tokens > 0 && kernel.family == Family::kPerSlot) {
+            .fusion = fusion(kernel, problem)};
+  if (&kernel == &last_resort(device)) plan.estimated_us = INFINITY;
+  if (&kernel == &last_resort(device) || problem.tokens == 0) return plan;
+
+  Load load = expected_load(problem, plan.tile_tokens);
+  if (kernel.family == Family::kPerSlot) {
     plan.first = arrange_per_slot_up(kernel, problem, device);
     plan.down = arrange_per_slot_down(kernel, problem, device);
     plan.estimated_us = estimate_per_slot_us(problem, device);
-  } else if (problem.tokens > 0) {
-    Load load = expected_load(problem, plan.tile_tokens);
+  } else {
     plan.first = arrange(kernel, problem.first, load, device, plan.estimated_us);
     if (problem.is_moe()) {
       load.input_rows = load.slots;
@@ -219,8 +166,8 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
       plan.estimated_us +=
           estimate_sum_us(kernel, problem, load, device) + (plan.sorts ? kSortUs : 0);
     }
-    if (kernel.is_fp8()) plan.estimated_us *= kFp8Handicap;
   }
+  plan.estimated_us *= correction(device.tuning[index_of(kernel)], load.slots / load.experts);
   return plan;
 }
 
@@ -233,10 +180,10 @@ Plan select_plan(const Problem& problem, const Device& device, std::string_view 
   Plan best = plan_for(first_choice, problem, device);
   if (!forced.empty()) return best;
   for (const Kernel& kernel : kKernels) {
-    if (refusal(kernel, problem, device) != nullptr || drawback(kernel, problem) != nullptr)
-      continue;
+    if (refusal(kernel, problem, device) != nullptr) continue;
+    if (drawback(kernel, problem, device) != nullptr) continue;
     const Plan plan = plan_for(kernel, problem, device);
-    if (plan.estimated_us < best.estimated_us) best = plan;
+    if (plan.cost() < best.cost()) best = plan;
   }
   return best;
 }

@@ -3,9 +3,7 @@
 
 #include <string_view>
 
-#include "plan/device.h"
-#include "plan/kernels.h"
-#include "plan/problem.h"
+#include "plan/refusals.h"
 
 namespace anyfp4::core {
 
@@ -18,18 +16,21 @@ struct Plan {
   int tile_tokens = 0;
   bool sorts = false;
   Fusion fusion = Fusion::kNone;
-  Precision precision = Precision::kA16;  // what runs; never lower than the problem allows
-  double estimated_us = 0;                // for ranking kernels, not a promise
+  double estimated_us = 0;  // for ranking kernels, not a promise
+
+  // What runs; never lower than the problem allows.
+  Precision precision() const { return first.kernel->precision(); }
+  Arithmetic arithmetic() const { return first.kernel->arithmetic(); }
+
+  // The estimate, with a handicap for each step down in precision.
+  double cost() const;
 };
 
-// Why a device can't run a kernel on weights in this layout, or null if it can.
-const char* device_refusal(const Kernel& kernel, Layout layout, const Device& device);
+// Blackwell's if a native kernel can be chosen for such a layer, whatever the problem's own layout.
+Layout default_layout(const Problem& problem, const Device& device);
 
-// The one condition that keeps a kernel from a problem, or null if there is none.
-const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device);
-
-// Why a kernel that could run a problem isn't considered unless forced, or null.
-const char* drawback(const Kernel& kernel, const Problem& problem);
+// Whether `anyfp4 tune` could give such a layer a native kernel that it doesn't have yet.
+bool awaits_admission(const Problem& problem, const Device& device);
 
 // How a kernel that doesn't refuse would run the problem.
 Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device);

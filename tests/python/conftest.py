@@ -13,6 +13,10 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 # The package is imported from a build tree, which also holds the program and the library.
 BUILD = Path(anyfp4.__file__).parents[2]
+LIBRARY = BUILD / "src" / "libanyfp4.so"
+
+# The tests must not see their user's tuning profile.
+os.environ["ANYFP4_CACHE_DIR"] = os.devnull
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -151,7 +151,7 @@ def test_plans_explain_themselves_and_can_be_forced(device):
         if kernel == "sm80_per_slot":
             with pytest.raises(ValueError, match=reason):
                 moe.plan(64, 2, kernel=kernel)
-        elif kernel.startswith("sm80") or plan.image == "sm_90":
+        elif kernel.startswith("sm80") or (kernel.startswith("sm90") and plan.image == "sm_90"):
             assert moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel == kernel
 
 

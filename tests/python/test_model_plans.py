@@ -83,6 +83,12 @@ MODELS = {
         {"experts": (40, 1024, 2688, 512, 22, "relu2"), "in_proj": (40, 18560, 4096),
          "k_proj": (8, 256, 4096), "fc2_latent_proj": (40, 4096, 1024), "gate_proj": None},
     ),
+    "Nemotron-3-Nano": (
+        model("nemotron_h", 52, 2688, 32, 2, 128, **sparse(128, 6, 1856), mlp_hidden_act="relu2",
+              hybrid_override_pattern=23 * "ME" + 6 * "*", n_groups=8, ssm_state_size=128,
+              moe_shared_expert_intermediate_size=3712, mamba_num_heads=64, mamba_head_dim=64),
+        {"experts": (23, 2688, 1856, 128, 6, "relu2"), "in_proj": (23, 10304, 2688)},
+    ),
     "DeepSeek-V3": (
         model("deepseek_v3", 61, 7168, 128, 128, None, **sparse(256, 8, 2048), n_shared_experts=1,
               first_k_dense_replace=3, intermediate_size=18432, q_lora_rank=1536, kv_lora_rank=512,
@@ -149,6 +155,7 @@ def test_every_gpu_has_a_tensor_core_kernel_for_every_layer(tmp_path, name):
     for gpu in (*GPUS, "sm_130"):
         report = anyfp4.plan(write(tmp_path, config), gpu=gpu)
         own = ["sm90_"] if gpu == "sm_90" else []
+        own += ["sm89_fp8"] if gpu in ("sm_89", "sm_120", "sm_121") else []
         assert {ending: summary(report, ending) for ending in expected} == expected
         for layer in report["layers"]:
             assert [plan["tokens"] for plan in layer["plans"]] == [1, 4096]
@@ -226,3 +233,48 @@ def test_the_table_says_that_a8_runs_at_16_bits(tmp_path):
 def test_configs_that_cannot_be_planned(tmp_path, change, cause):
     with pytest.raises(anyfp4.CheckpointError, match=cause):
         anyfp4.plan(write(tmp_path, MODELS["Qwen3-8B"][0] | change))
+
+
+def prefill_of_experts(folder, name, gpu, **options):
+    report = anyfp4.plan(write(folder, MODELS[name][0]), gpu=gpu, **options)
+    (experts,) = (layer for layer in report["layers"] if layer["op"] == "moe")
+    decode, prefill = experts["plans"]
+    assert decode["kernel"] == decode["kernel_after_tune"] == "sm80_per_slot"
+    return prefill
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "precision", "native"),
+    [
+        ("Qwen3-Next", "sm_120", None, "sm120_nvfp4"),
+        ("gpt-oss-120b", "sm_120", "a8", "sm120_mxfp8"),
+        ("Nemotron-3-Nano", "sm_121", None, "sm120_nvfp4"),
+        ("Nemotron-3-Super", "sm_110", None, "sm100_nvfp4"),
+        ("DeepSeek-V3", "sm_100", None, "sm100_nvfp4"),
+    ],
+)
+def test_a_native_kernel_takes_over_after_tune(tmp_path, name, gpu, precision, native):
+    plan = prefill_of_experts(tmp_path, name, gpu, precision=precision)
+    assert plan["kernel"].startswith("sm8") and plan["kernel_after_tune"].startswith(native)
+    options = ["--precision", precision] if precision else []
+    table = cli("plan", tmp_path, "--gpu", gpu, *options).stdout
+    assert f"{plan['kernel']} -> {plan['kernel_after_tune']}" in table and "anyfp4 tune" in table
+
+
+def test_sm121_gets_what_sm120_does(tmp_path):
+    plans = [prefill_of_experts(tmp_path, "Nemotron-3-Nano", gpu) for gpu in ("sm_120", "sm_121")]
+    assert len({(plan["image"], plan["kernel_after_tune"]) for plan in plans}) == 1
+
+
+def test_the_default_plan_of_gpt_oss_suggests_a8(tmp_path):
+    plan = prefill_of_experts(tmp_path, "gpt-oss-120b", "sm_120")
+    assert plan["kernel_after_tune"].startswith("sm80_prefill")
+    assert "`--precision a8`" in plan["notes"][0] and "sm120_mxfp8" in plan["notes"][0]
+    for gpu, precision in (("sm_120", "a16"), ("sm_86", None)):
+        plan = prefill_of_experts(tmp_path, "gpt-oss-120b", gpu, precision=precision)
+        assert "--precision" not in str(plan["notes"])
+
+
+def test_a_future_gpu_gets_the_portable_kernels(tmp_path):
+    plan = prefill_of_experts(tmp_path, "Qwen3-Next", "sm_130")
+    assert plan["kernel"] == plan["kernel_after_tune"] and plan["kernel"].startswith("sm80_prefill")

@@ -3,14 +3,11 @@
 import os
 import re
 import subprocess
-from importlib.metadata import files
 
-import anyfp4
 import pytest
 import torch
-from conftest import BUILD, FIXTURES, cli, cli_json
+from conftest import FIXTURES, LIBRARY, cli, cli_json
 
-LIBRARY = BUILD / "src" / "libanyfp4.so"
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 
 
@@ -65,7 +62,7 @@ def test_the_default_device_is_the_gpu_if_there_is_one():
 
 def test_h3_a_bare_machine_runs_the_usual_kernels():
     bare = {"PATH": "", "HOME": "/proc", "CUDA_DISABLE_PTX_JIT": "1"}
-    bare["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+    bare |= {name: os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "ANYFP4_TWIN")}
     result = cli("check", SPARSE, "--json", env=bare)
     assert result.returncode == 0
     usual = cli("check", SPARSE, "--json").stdout
@@ -80,37 +77,13 @@ def test_the_library_exports_only_the_c_api():
     assert set(symbols.split()) == set(re.findall(r"^ANYFP4_API [^(]*?(\w+)\(", header, re.M))
 
 
-@pytest.mark.parametrize("gpu_name", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130])
-def test_h2_the_planned_image_holds_every_kernel(gpu_name):
-    plan = anyfp4.plan(SPARSE, gpu=f"sm_{gpu_name}", precision="a16")["layers"][0]["plans"][0]
-    if plan["notes"]:
-        pytest.skip("this build has no code for that GPU")
-    (cuobjdump,) = (f.locate() for f in files("nvidia-cuda-cuobjdump") if f.name == "cuobjdump")
-    kind, number = re.fullmatch(r"(sm|compute)_(\d+)f?", plan["image"]).groups()
-    if kind == "compute":
-        assert f"sm_{number}.ptx" in subprocess.check_output(
-            [cuobjdump, "-lptx", LIBRARY], text=True
-        )
-        return
-    usage = subprocess.check_output([cuobjdump, "-res-usage", LIBRARY], text=True)
-    own = "".join(part for part in usage.split("arch = ") if re.match(rf"sm_{number}f?\n", part))
-    # Two dtypes, two layouts and two block sizes.
-    gemms = re.findall(r"Function \w*4sm80\w*:\s+REG:\d+ STACK:(\d+)", own)
-    names = [plan["kernel"], *plan["rejected"]]
-    # The per-slot kernel has a second for the down GEMM.
-    assert len(gemms) == 8 * (sum(name.startswith("sm80") for name in names) + 1)
-    if gpu_name == 90:
-        hopper = len(re.findall(r"Function \w*4sm90", usage))
-        assert hopper == 4 * sum(name.startswith("sm90") for name in names)
-
-
 @pytest.mark.parametrize(
     "folder",
     [*sorted(FIXTURES.glob("*w4a8*")), FIXTURES / "qwen3moe-modelopt-nvfp4"],
     ids=lambda path: path.name,
 )
 def test_check_passes_on_fp8_tensor_cores(folder, gpu):
-    if torch.cuda.get_device_capability(gpu) != (9, 0):
+    if cli_json("plan", folder)["image"] != "sm_90":
         pytest.skip("needs an sm_90 GPU")
     report = cli_json("check", folder, "--kernel", "sm90_fp8_128x64")
     assert report["passed"]

@@ -79,18 +79,21 @@ __device__ inline uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
 //   a:    rows g, g + 8, g, g + 8 at columns 2 t, 2 t, 2 t + 8, 2 t + 8 (and the next column)
 //   b:    token g at columns 2 t and 2 t + 8 (and the next)
 //   sums: (row g, token 2 t), (g, 2 t + 1), (g + 8, 2 t), (g + 8, 2 t + 1)
+// FP8 (SM89 and later) has twice the columns, four to a register.
 template <typename T>
 __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define ANYFP4_MMA(type)                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+#define ANYFP4_MMA(shape, type)                                         \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kIsBf16<T>) {
-    ANYFP4_MMA("bf16");
+  if constexpr (std::is_same_v<T, Fp8>) {
+    ANYFP4_MMA("m16n8k32", "e4m3");
+  } else if constexpr (kIsBf16<T>) {
+    ANYFP4_MMA("m16n8k16", "bf16");
   } else {
-    ANYFP4_MMA("f16");
+    ANYFP4_MMA("m16n8k16", "f16");
   }
 #undef ANYFP4_MMA
 }

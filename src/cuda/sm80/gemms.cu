@@ -18,7 +18,9 @@ struct Portable {
     void (*kernel)(GemmParams) = nullptr;
     if constexpr (kFamily == Family::kPerSlot) kernel = sm80::per_slot_up<T, L, kBlock, kIndex>;
     if constexpr (kFamily == Family::kDecode) kernel = sm80::decode<T, L, kBlock, kIndex>;
-    if constexpr (kFamily == Family::kPrefill) kernel = sm80::prefill<T, L, kBlock, kIndex>;
+    if constexpr (kFamily == Family::kPrefill && !kKernels[kIndex].is_fp8()) {
+      kernel = sm80::prefill<T, L, kBlock, kIndex>;
+    }
     if constexpr (kFamily == Family::kScalar) kernel = sm80::scalar<T, L, kBlock, kIndex>;
     return reinterpret_cast<const void*>(kernel);
   }

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/operands.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/stages/operands.cuh"
 
 namespace anyfp4::core::sm90 {
 

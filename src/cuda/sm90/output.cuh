@@ -3,9 +3,9 @@
 
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/operands.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/operands.cuh"
 
 namespace anyfp4::core::sm90 {
 

@@ -53,10 +53,20 @@ class Block : public Team {
   }
 
   // The row of x for one of the tile's tokens. Those past its end repeat the last.
+  __device__ int x_row(int token) const { return gemm.x_row(row_of(min(token, tile.count - 1))); }
+
   template <typename T>
   __device__ const T* input_row(int token) const {
-    const int row = gemm.x_row(row_of(min(token, tile.count - 1)));
-    return static_cast<const T*>(gemm.x) + row * gemm.x_stride;
+    return static_cast<const T*>(gemm.x) + x_row(token) * gemm.x_stride;
+  }
+
+  // For a quantized x: `factor` times each token's scale, to be read after a barrier.
+  template <int kTokens>
+  __device__ const float* token_factors(float factor) const {
+    auto* factors = reinterpret_cast<float*>(slots + kTokens);
+    const float scale = gemm.x_scales[x_row(thread)];
+    if (thread < kTokens) factors[thread] = scale * factor;
+    return factors;
   }
 
   const int k_warp;

@@ -4,8 +4,8 @@
 // out of the unrolled loops.
 #pragma once
 
+#include "cuda/stages/block.cuh"
 #include "cuda/stages/elements.cuh"
-#include "cuda/stages/team.cuh"
 
 namespace anyfp4::core {
 
@@ -141,6 +141,26 @@ __device__ inline void finish_tokens(const Team& team, const Sums& sums, int fir
     for_each_token(out, [&](int token, int, float factor, T* to) {
       store_singly(to, rows(token, factor), gemm.outputs - column);
     });
+  }
+}
+
+// For a block whose warps each hold some strips' sums for all of its tokens, and whose copies have
+// all landed.
+template <typename T, int kSplits, int kSlice, int kStrips, int kTokenTiles, typename Factors>
+__device__ inline void finish_block(const Block& block,
+                                    const float (&sums)[kStrips][kTokenTiles][4], Factors factors) {
+  static_assert(kSlice % 8 == 0);
+  const Sums staged(block, kSplits, kSlice);
+  const int warp_row = block.row_warp * kStrips * kStripRows;
+#pragma unroll 1
+  for (int first_token = 0; first_token < block.tile.count; first_token += kSlice) {
+    __syncthreads();  // The sums take the place of the pipeline, or of the last slice.
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      staged.put_slice<kSlice>(block.k_warp, first_token, warp_row + s * kStripRows, sums[s]);
+    }
+    __syncthreads();
+    finish_tokens<T, kSplits>(block, staged, first_token, factors);
   }
 }
 

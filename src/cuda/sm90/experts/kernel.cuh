@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
   constexpr int kConsumerRegisters =
       (kKernel.registers * (Memory::kWarpgroups + 1) - kProducerRegisters) / Memory::kWarpgroups /
       8 * 8;
-  static_assert(sizeof(Memory) <= kHopperSharedBytes);
+  static_assert(sizeof(Memory) <= kLargeSharedBytes);
   extern __shared__ __align__(1024) uint8_t bytes[];
   auto& shared = *reinterpret_cast<Memory*>(bytes);
 

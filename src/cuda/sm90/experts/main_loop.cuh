@@ -7,7 +7,7 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/experts/shared.cuh"
-#include "cuda/sm90/operands.cuh"
+#include "cuda/stages/operands.cuh"
 
 namespace anyfp4::core::sm90::experts {
 

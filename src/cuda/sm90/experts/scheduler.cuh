@@ -6,8 +6,8 @@
 
 #include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/experts/shared.cuh"
-#include "cuda/sm90/operands.cuh"
 #include "cuda/stages/elements.cuh"
+#include "cuda/stages/operands.cuh"
 
 namespace anyfp4::core::sm90::experts {
 

@@ -70,7 +70,7 @@ struct Shared {
 
   // The ring takes all that is left.
   static constexpr int kStages =
-      (kHopperSharedBytes - sizeof(Rest)) / (sizeof(Inputs) + sizeof(Weights) + Ring<1>::kBytes);
+      (kLargeSharedBytes - sizeof(Rest)) / (sizeof(Inputs) + sizeof(Weights) + Ring<1>::kBytes);
 
   __device__ auto stage_ring() const { return Ring<kStages>(ptx::shared_address(stage_barriers)); }
   __device__ auto job_ring() const { return Ring<kJobs>(ptx::shared_address(rest.job_barriers)); }

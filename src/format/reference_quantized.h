@@ -1,4 +1,4 @@
-// What changes in the reference when a GEMM runs on FP8 tensor cores.
+// What changes in the reference when a GEMM's activations are quantized.
 #pragma once
 
 #include <span>
@@ -15,13 +15,16 @@ struct Bounded {
 };
 using Values = std::vector<Bounded>;
 
-// These two replace a row with FP8 values, and return what those must be multiplied by.
-double quantize_activations(Values& row, float static_scale);
+// Replaces a row with values of the format, block scales included, and returns what those must be
+// multiplied by.
+double quantize_activations(Values& row, InputFormat input, float static_scale);
+
+// The same for weights, beside InputFormat::kFp8.
 double quantize_weights(const Weight& weight, int64_t expert, int64_t row,
                         std::span<double> dequantized);
 
-// How much Hopper's FP8 accumulator can lose of a dot product of such rows. It is zero if the
-// products are exactly summable there.
+// How much the FP8 accumulator of SM89 and SM90 can lose of a dot product of such rows. It is zero
+// if the products are exactly summable there.
 double fp8_accumulation_error(std::span<const double> weights, std::span<const Bounded> x);
 
 }  // namespace anyfp4::core

@@ -1,27 +1,28 @@
-// From a step of packed weights in shared memory to the A operands of its four wgmmas.
+// From a step of packed weights in shared memory to the A operands of its four MMAs.
 #pragma once
 
 #include "cuda/stages/lane_tile.cuh"
 #include "pack/fp8_order.h"
 
-namespace anyfp4::core::sm90 {
+namespace anyfp4::core {
 
-// T is the MMA's input type.
-template <typename T, int kBlock>
+// T is the MMA's input type. In shared memory a strip's tiles lie kTileBytes apart.
+template <typename T, int kBlock, typename L = TiledLayout,
+          int kTileBytes = TiledLayout::tile_bytes(kBlock)>
 class Operands {
-  using Tile = LaneTile<TiledLayout, kBlock>;
+  using Tile = LaneTile<L, kBlock>;
 
  public:
   // `strip` is the warp's place in the first stage.
   __device__ Operands(uint32_t strip, uint32_t /*table*/, ScaleCode code)
       : addresses_(strip), decode_scales_(code) {}
 
-  __device__ void read(uint32_t offset) { tile_.read(addresses_, offset, 0); }
+  __device__ void read(uint32_t offset, int tile = 0) { tile_.read(addresses_, offset, tile); }
   __device__ void decode(int mma, uint32_t (&a)[4]) const { tile_.decode(mma, decode_scales_, a); }
 
  private:
   const typename Tile::Addresses addresses_;
-  const ScaleDecoder<T, TiledLayout> decode_scales_;
+  const ScaleDecoder<T, L> decode_scales_;
   Tile tile_;
 };
 
@@ -39,19 +40,19 @@ __device__ inline uint2 fp8_magnitudes(ScaleCode code, uint32_t byte) {
 // A code's three magnitude bits select a byte of its block's row of the table, four codes to a
 // prmt. Another prmt brings their signs to the top bits. That is 9 instructions for 8 weights, or
 // 10 for blocks of 16. See pack/fp8_order.h for which weights a lane has.
-template <int kBlock>
-class Operands<Fp8, kBlock> {
+template <int kBlock, int kTileBytes>
+class Operands<Fp8, kBlock, TiledLayout, kTileBytes> {
   static constexpr int kBlocks = kChunkColumns / kBlock;
 
  public:
   __device__ Operands(uint32_t strip, uint32_t table, ScaleCode /*code*/) : table_(table) {
-    constexpr Geometry kStep{kStripRows, kFp8GroupColumns, kBlock};
+    constexpr Geometry kTile{kStripRows, 64, kBlock};
     const int row = threadIdx.x / 4 % 8;
-    const int chunk = threadIdx.x % 4;
-    codes_ =
-        ptx::opaque(strip + static_cast<uint32_t>(TiledLayout::chunk_offset(kStep, row, chunk)));
+    const int chunk = threadIdx.x % 2;
+    const uint32_t tile = strip + threadIdx.x / 2 % 2 * kTileBytes;
+    codes_ = ptx::opaque(tile + TiledLayout::chunk_in_tile(row, chunk));
     scales_ = ptx::opaque(
-        strip + static_cast<uint32_t>(TiledLayout::scale_offset(kStep, row, chunk * kBlocks)));
+        tile + static_cast<uint32_t>(TiledLayout::scale_offset(kTile, row, chunk * kBlocks)));
   }
 
   // Comes before read().
@@ -62,7 +63,7 @@ class Operands<Fp8, kBlock> {
     }
   }
 
-  __device__ void read(uint32_t offset) {
+  __device__ void read(uint32_t offset, int /*tile*/ = 0) {
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       magnitudes_[i / 2][i % 2] = ptx::load_shared<uint2>(table_ + 8 * scale_bytes_[i]);
@@ -108,4 +109,4 @@ class Operands<Fp8, kBlock> {
   uint2 magnitudes_[kBlocks][2];
 };
 
-}  // namespace anyfp4::core::sm90
+}  // namespace anyfp4::core

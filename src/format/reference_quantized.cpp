@@ -1,38 +1,76 @@
-#include "format/reference_fp8.h"
+#include "format/reference_quantized.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
-#include "format/fp8.h"
+#include "format/block_scaled.h"
 #include "format/numbers.h"
 
 namespace anyfp4::core {
 
-double quantize_activations(Values& row, float static_scale) {
-  const auto scale_if = [&](double share_of_error) {
-    double largest = 0;
-    for (const Bounded& x : row) {
-      largest = std::max(largest, std::abs(x.value) + share_of_error * x.error);
+namespace {
+
+// Errors in the input can lead a kernel to a neighbouring scale, so each is tried with none of its
+// errors, and with all of them either way.
+constexpr std::array kSharesOfError = {0.0, -1.0, 1.0};
+
+std::array<float, 3> largest_of(std::span<const Bounded> values) {
+  std::array<float, 3> largest{};
+  for (const Bounded& x : values) {
+    for (size_t i = 0; i < largest.size(); ++i) {
+      largest[i] =
+          std::max(largest[i], static_cast<float>(std::abs(x.value) + kSharesOfError[i] * x.error));
     }
-    return fp8_scale(static_cast<float>(largest), static_scale);
-  };
-  const auto rounded = [](double value, float scale) {
-    return round_to_fp8(static_cast<float>(value) * (1 / scale)) * scale;
-  };
-  // An error in the row's largest value can lead a kernel to a neighbouring scale.
-  const float scale = scale_if(0);
-  const std::array scales = {scale_if(-1), scale, scale_if(1)};
-  for (Bounded& x : row) {
-    const double value = rounded(x.value, scale);
-    double error = 0;
-    for (const float other : scales) {
-      error = std::max({error, std::abs(rounded(x.value - x.error, other) - value),
-                        std::abs(rounded(x.value + x.error, other) - value)});
-    }
-    x = {value / scale, error / scale};
   }
-  return scale;
+  return largest;
+}
+
+// Values of 16 bits often divide into exact ties. Reciprocals in FP32, which kernels use, decide
+// which way those go.
+double rounded(InputFormat input, double value, float row_scale, float largest_in_block) {
+  const float inverse = 1 / row_scale;
+  const float x = static_cast<float>(value) * inverse;
+  if (input == InputFormat::kFp8) return round_to_fp8(x) * row_scale;
+  const float scale =
+      input == InputFormat::kNvfp4
+          ? static_cast<float>(round_to_fp8(largest_in_block * inverse * (1 / kLargestFp4)))
+          : mx_block_scale(input, largest_in_block);
+  if (scale == 0) return 0;
+  const float code = x * (1 / scale);
+  return (input == InputFormat::kMxfp8 ? round_to_fp8(code) : round_to_fp4(code)) * scale *
+         row_scale;
+}
+
+}  // namespace
+
+double quantize_activations(Values& row, InputFormat input, float static_scale) {
+  if (input == InputFormat::k16Bit) return 1;
+  std::array<float, 3> scales = largest_of(row);
+  for (float& scale : scales) {
+    scale = input == InputFormat::kFp8 ? fp8_scale(scale, static_scale)
+                                       : row_scale(input, scale, static_scale);
+  }
+  const size_t block_size = is_block_scaled(input) ? block_of(input) : row.size();
+  for (size_t first = 0; first < row.size(); first += block_size) {
+    const std::span<Bounded> block = std::span(row).subspan(first, block_size);
+    const std::array<float, 3> largest = largest_of(block);
+    std::set<std::pair<float, float>> ways;
+    for (const float scale : scales) {
+      for (const float own : largest) ways.emplace(scale, is_block_scaled(input) ? own : 0);
+    }
+    for (Bounded& x : block) {
+      const double value = rounded(input, x.value, scales[0], largest[0]);
+      double error = 0;
+      for (const auto& [scale, own] : ways) {
+        error = std::max({error, std::abs(rounded(input, x.value - x.error, scale, own) - value),
+                          std::abs(rounded(input, x.value + x.error, scale, own) - value)});
+      }
+      x = {value / scales[0], error / scales[0]};
+    }
+  }
+  return scales[0];
 }
 
 double quantize_weights(const Weight& weight, int64_t expert, int64_t row,

@@ -1,0 +1,68 @@
+// Blackwell's FP4 instructions. Compiled for SM90, each is replaced by its *twin*, which computes
+// the same slowly, so that all the code around it can be tested on an H100. No other target
+// compiles, so no kernel that uses them can have an empty body.
+#pragma once
+
+#include "cuda/sm120/twin.h"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900 && __CUDA_ARCH_FAMILY_SPECIFIC__ < 1000
+#error "These instructions need a family target, such as sm_120f"
+#endif
+
+namespace anyfp4::core::ptx {
+
+// Eight E2M1 codes, the first lowest.
+__device__ inline uint32_t round_to_fp4(const float (&v)[8]) {
+  uint32_t codes = 0;
+#if __CUDA_ARCH__ == 900
+  for (int i = 0; i < 8; ++i) codes |= e2m1_code(v[i]) << 4 * i;
+#else
+  // The instruction puts its first operand in the high nibble.
+  asm("{ .reg .b8 b0, b1, b2, b3;"
+      "cvt.rn.satfinite.e2m1x2.f32 b0, %2, %1; cvt.rn.satfinite.e2m1x2.f32 b1, %4, %3;"
+      "cvt.rn.satfinite.e2m1x2.f32 b2, %6, %5; cvt.rn.satfinite.e2m1x2.f32 b3, %8, %7;"
+      "mov.b32 %0, {b0, b1, b2, b3}; }"
+      : "=r"(codes)
+      : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "f"(v[4]), "f"(v[5]), "f"(v[6]), "f"(v[7]));
+#endif
+  return codes;
+}
+
+// Not inlined, since a main loop has up to 128 of them.
+template <InputFormat kInput>
+__device__ __noinline__ std::array<float, 4> call_twin_mma(std::array<float, 4> sums,
+                                                           sm120::Fragments own) {
+  return sm120::twin_mma<kInput>(sums, threadIdx.x % 32, [&](int fragment, int lane) {
+    return __shfl_sync(~0U, own[fragment], lane);
+  });
+}
+
+// SM120 only; sm120/twin.h says what each lane holds. The selectors, which could pick other bytes
+// and lanes for the scales, stay zero: that is the one setting that CuTe confirms.
+template <InputFormat kInput>
+__device__ inline void scaled_mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t a_scales,
+                                  uint32_t b0, uint32_t b1, uint32_t b_scales) {
+#if __CUDA_ARCH__ == 900
+  const std::array<float, 4> result = call_twin_mma<kInput>(
+      {sums[0], sums[1], sums[2], sums[3]}, {a[0], a[1], a[2], a[3], b0, b1, a_scales, b_scales});
+  for (int i = 0; i < 4; ++i) sums[i] = result[i];
+#else
+#define ANYFP4_MMA(kind)                                                             \
+  asm("mma.sync.aligned.kind::" kind                                                 \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3},"             \
+      " {%10}, {0, 0}, {%11}, {0, 0};"                                               \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales), \
+        "r"(b_scales))
+  if constexpr (kInput == InputFormat::kNvfp4) {
+    ANYFP4_MMA("mxf4nvf4.block_scale.scale_vec::4X.m16n8k64.row.col.f32.e2m1.e2m1.f32.ue4m3");
+  } else if constexpr (kInput == InputFormat::kMxfp4) {
+    ANYFP4_MMA("mxf4nvf4.block_scale.scale_vec::2X.m16n8k64.row.col.f32.e2m1.e2m1.f32.ue8m0");
+  } else {
+    ANYFP4_MMA("mxf8f6f4.block_scale.scale_vec::1X.m16n8k32.row.col.f32.e2m1.e4m3.f32.ue8m0");
+  }
+#undef ANYFP4_MMA
+#endif
+}
+
+}  // namespace anyfp4::core::ptx

@@ -1,0 +1,75 @@
+// Brings the rows of a tile's tokens through shared memory, kRowBytes of each at a time.
+#pragma once
+
+#include "cuda/stages/block.cuh"
+
+namespace anyfp4::core {
+
+// Where a piece of 16 bytes lies in an array of such rows. The XOR spreads the eight rows that
+// ldmatrix reads at once over all banks.
+template <int kRowBytes>
+__device__ inline uint32_t swizzled(uint32_t row, uint32_t piece) {
+  return row * kRowBytes + (piece ^ row % 8 / (128 / kRowBytes)) * 16;
+}
+
+// kThreads threads copy. An MMA takes 32 bytes of a row, whatever their type.
+template <typename T, int kRowBytes, int kTokens, int kThreads>
+class InputPipe {
+  static constexpr int kPieces = kRowBytes / 16;
+  static constexpr int kPieceElements = 16 / sizeof(T);
+  static constexpr int kTokensPerPass = kThreads / kPieces;
+  static constexpr int kPasses = ceil_div(kTokens, kTokensPerPass);
+
+ public:
+  static constexpr int kMmas = kRowBytes / 32;
+
+  // Zeros follow a row's `elements`.
+  __device__ InputPipe(const Block& block, int elements, uint32_t shared) {
+    const uint32_t thread = block.row_warp * 32 + threadIdx.x;
+    const uint32_t piece = thread % kPieces;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = thread / kPieces + pass * kTokensPerPass;
+      rows_[pass] = ptx::opaque(block.input_row<T>(token) + kPieceElements * piece);
+    }
+    tokens_left_ = ptx::opaque(block.tile.count - thread / kPieces);
+    elements_left_ = ptx::opaque(elements - kPieceElements * piece);
+    to_ = ptx::opaque(shared + swizzled<kRowBytes>(thread / kPieces, piece));
+    const uint32_t lane = threadIdx.x;
+#pragma unroll
+    for (int mma = 0; mma < kMmas; ++mma) {
+      read_[mma] = ptx::opaque(
+          shared + swizzled<kRowBytes>(lane % 8 + lane / 16 * 8, 2 * mma + lane / 8 % 2));
+    }
+  }
+
+  // Missing tokens are never copied. They give junk that nothing stores.
+  __device__ void copy(uint32_t stage_offset, int step) const {
+    const int element = step * kPieces * kPieceElements;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int first_token = pass * kTokensPerPass;
+      // With four tokens to a pass, every other one needs the other half of the swizzle.
+      const uint32_t to = (to_ ^ first_token % 8 * 16) + first_token * kRowBytes;
+      ptx::copy_async<16>(to + stage_offset, rows_[pass] + static_cast<uint32_t>(element),
+                          first_token < tokens_left_, element < elements_left_);
+    }
+  }
+
+  // The B operands of all tokens for one MMA's columns: b[i] holds tokens 16 i to 16 i + 15.
+  __device__ void read(uint32_t stage_offset, int mma, uint32_t (&b)[kTokens / 16][4]) const {
+#pragma unroll
+    for (int i = 0; i < kTokens / 16; ++i) {
+      ptx::load_matrices(b[i], read_[mma] + stage_offset + 16 * i * kRowBytes);
+    }
+  }
+
+ private:
+  const T* rows_[kPasses];
+  uint32_t to_;
+  uint32_t read_[kMmas];
+  int tokens_left_;
+  int elements_left_;
+};
+
+}  // namespace anyfp4::core

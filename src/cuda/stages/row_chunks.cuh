@@ -1,0 +1,69 @@
+// How the quantizing kernels read a row. A thread takes a chunk at a time: once to find the row's
+// largest magnitude, and again, from registers or cache, to round it.
+#pragma once
+
+#include "cuda/images.h"
+#include "cuda/ptx/math.cuh"
+
+namespace anyfp4::core {
+
+template <typename T>
+struct alignas(16) ChunkOf {
+  ptx::Pair<T> pairs[kChunkColumns / 2];
+
+  // Columns past the row's end, which is a multiple of 16, are zeros. Beside a sort this comes
+  // before the wait that clears L1 of stale lines, so it reads L2.
+  __device__ void load(const T* row, int first, int columns) {
+#pragma unroll
+    for (int i = 0; i < kChunkColumns / 8; ++i) {
+      const int column = first + 8 * i;
+      reinterpret_cast<uint4*>(pairs)[i] =
+          column < columns ? __ldcg(reinterpret_cast<const uint4*>(row + column)) : uint4{};
+    }
+  }
+
+  __device__ float operator[](int column) const {
+    return column % 2 == 0 ? pairs[column / 2].x : pairs[column / 2].y;
+  }
+
+  // Of kColumns magnitudes from `first` on. A NaN counts as the largest.
+  template <int kColumns = kChunkColumns>
+  __device__ float largest(int first = 0) const {
+    ptx::Pair<T> result = ptx::as_pair<T>(0);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      result = __hmax2_nan(result, __habs2(pairs[first / 2 + i]));
+    }
+    return __hmax_nan(result.x, result.y);
+  }
+};
+
+// -1 if this thread has none. A block has several rows only if each has just one warp.
+__device__ inline int64_t row_to_quantize(const QuantizeStep& step) {
+  const int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
+  return row < (step.tally != nullptr ? read_routing(&step.tally->rows) : step.rows) ? row : -1;
+}
+
+// Returns the row's largest magnitude. It leaves the thread's chunk of the last pass in `chunk`,
+// and that pass's first column in `first`.
+template <typename T>
+__device__ inline float scan_row(const T* x, int columns, ChunkOf<T>& chunk, int& first) {
+  const int stride = blockDim.x * kChunkColumns;
+  uint32_t bits = 0;  // Magnitudes are ordered as their bits are.
+  for (first = 0;; first += stride) {
+    chunk.load(x, first + threadIdx.x * kChunkColumns, columns);
+    bits = max(bits, __float_as_uint(chunk.largest()));
+    if (first + stride >= columns) break;
+  }
+  __shared__ uint32_t of_warps[kQuantizeThreads / 32];
+  bits = __reduce_max_sync(~0U, bits);
+  if (blockDim.x > 32) {
+    const uint32_t lane = threadIdx.x % 32;
+    if (lane == 0) of_warps[threadIdx.x / 32] = bits;
+    __syncthreads();
+    bits = __reduce_max_sync(~0U, lane < blockDim.x / 32 ? of_warps[lane] : 0);
+  }
+  return __uint_as_float(bits);
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,174 @@
+#include "plan/profile.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <regex>
+
+#include "base/atomic_file.h"
+#include "base/error.h"
+#include "base/warn.h"
+
+namespace anyfp4::core {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kVersion = 1;
+constexpr uintmax_t kMostBytes = 1 << 20;  // a real one has about 20 KB
+constexpr int kMostDepth = 8;
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
+}
+
+std::string file_name_of(const std::string& text) {
+  static const std::regex others("[^A-Za-z0-9.]+");
+  return std::regex_replace(text, others, "-");
+}
+
+// What the files of one GPU start with, whatever their driver and build.
+std::string prefix_of(const ProfileKey& key) {
+  return fmt::format("{}_{}_", file_name_of(key.gpu), key.sm_count);
+}
+
+// Text from a profile ends up on terminals.
+std::string plain(std::string text) {
+  std::replace_if(
+      text.begin(), text.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
+  return text;
+}
+
+double read_positive(const Report& json, const char* name) {
+  const double value = json.at(name);
+  require(value > 0 && value < 1e18, "{} is {}", name, value);
+  return value;
+}
+
+Profile read_file(const fs::path& path) {
+  require(fs::file_size(path) <= kMostBytes, "it is too large");
+  std::ifstream file(path);
+  require(file.is_open(), "it can't be opened");
+  return read_profile(Report::parse(file, [](int depth, auto /*event*/, auto& /*value*/) {
+    require(depth <= kMostDepth, "it is nested too deeply");
+    return true;
+  }));
+}
+
+bool has_other_profile(const fs::path& folder, const ProfileKey& key) {
+  std::error_code no_folder;
+  const fs::directory_iterator files(folder, no_folder);
+  return std::any_of(begin(files), end(files), [&](const fs::path& file) {
+    return file.filename().string().starts_with(prefix_of(key)) && file.extension() == ".json";
+  });
+}
+
+}  // namespace
+
+ProfileKey key_of(const Device& device) {
+  return {device.name, device.capability, device.sm_count, device.driver, build_id()};
+}
+
+fs::path profile_path(const ProfileKey& key) {
+  const std::string name = fmt::format("{}{}_{}.json", prefix_of(key), file_name_of(key.driver),
+                                       file_name_of(key.build));
+  for (const auto& [variable, below] : {std::pair{"ANYFP4_CACHE_DIR", ""},
+                                        {"XDG_CACHE_HOME", "anyfp4"},
+                                        {"HOME", ".cache/anyfp4"}}) {
+    if (const fs::path folder = environment(variable); !folder.empty())
+      return folder / below / name;
+  }
+  return {};
+}
+
+Report describe(const KernelRecord& record) {
+  if (record.verdict != Verdict::kPassed) return {{"passed", false}, {"reason", record.reason}};
+  Report timings = Report::array();
+  for (const Timing& timing : record.timings) {
+    timings.push_back({{"tokens", timing.tokens},
+                       {"tokens_per_expert", timing.tokens_per_expert},
+                       {"flops", timing.flops},
+                       {"us", timing.us},
+                       {"estimated_us", timing.estimated_us}});
+  }
+  return {{"passed", true}, {"timings", timings}};
+}
+
+Report describe(const Profile& profile) {
+  Report kernels = Report::object();
+  for (const auto& [name, record] : profile.kernels) kernels[name] = describe(record);
+  const ProfileKey& key = profile.key;
+  return {{"version", kVersion},      {"gpu", key.gpu},       {"capability", key.capability},
+          {"sm_count", key.sm_count}, {"driver", key.driver}, {"build", key.build},
+          {"kernels", kernels}};
+}
+
+KernelRecord read_record(const Report& json) {
+  if (!json.at("passed").get<bool>()) return {Verdict::kDropped, plain(json.at("reason"))};
+  KernelRecord record{Verdict::kPassed};
+  for (const Report& timing : json.at("timings").get_ref<const Report::array_t&>()) {
+    record.timings.push_back({std::llround(read_positive(timing, "tokens")),
+                              read_positive(timing, "tokens_per_expert"),
+                              read_positive(timing, "flops"), read_positive(timing, "us"),
+                              read_positive(timing, "estimated_us")});
+  }
+  return record;
+}
+
+Profile read_profile(const Report& json) {
+  require(json.at("version") == kVersion, "its version is {}, and this release reads {}",
+          dump(json.at("version")), kVersion);
+  const auto integer = [&](const char* name) {
+    const Report& value = json.at(name);
+    require(value.is_number_integer() && value >= 0 && value <= 1 << 20, "{} is {}", name,
+            dump(value));
+    return value.get<int>();
+  };
+  Profile profile{{json.at("gpu"), integer("capability"), integer("sm_count"), json.at("driver"),
+                   json.at("build")}};
+  for (const auto& [name, record] : json.at("kernels").get_ref<const Report::object_t&>()) {
+    profile.kernels.emplace_back(name, read_record(record));
+  }
+  return profile;
+}
+
+void save(const Profile& profile) {
+  const fs::path path = profile_path(profile.key);
+  require(!path.empty(), "there is nowhere to save a profile: set ANYFP4_CACHE_DIR");
+  fs::create_directories(path.parent_path());
+  replace_file(path, dump(describe(profile), 1) + "\n");
+}
+
+Device with_profile(Device device, const Profile& profile) {
+  for (const auto& [name, record] : profile.kernels) {
+    for (const Kernel& kernel : kKernels) {
+      if (kernel.name == name) device.tuning[index_of(kernel)] = record;
+    }
+  }
+  return device;
+}
+
+Device with_saved_profile(const Device& device) {
+  const ProfileKey key = key_of(device);
+  const fs::path path = profile_path(key);
+  try {
+    if (std::error_code unreachable; fs::exists(path, unreachable)) {
+      const Profile profile = read_file(path);
+      require(profile.key == key, "it was made for another GPU, driver or build");
+      return with_profile(device, profile);
+    }
+    if (has_other_profile(path.parent_path(), key)) {
+      warn_once(fmt::format(
+          "ignoring the profile of {} in {}: it was made with another driver or build. Run "
+          "`anyfp4 tune` again",
+          key.gpu, path.parent_path().string()));
+    }
+  } catch (const std::exception& error) {
+    warn_once(fmt::format("ignoring the profile {}: {}. Run `anyfp4 tune` again", path.string(),
+                          plain(error.what())));
+  }
+  return device;
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,158 @@
+// Profiles are saved whole, admit kernels only for their own GPU, and never stop a layer.
+
+#include "plan/profile.h"
+
+#include <gmock/gmock.h>
+
+#include <fstream>
+
+#include "harness/synthetic.h"
+#include "layer/layer.h"
+#include "wrapped_backend.h"
+
+namespace anyfp4::core {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::HasSubstr;
+
+// It packs nothing, and so can only plan.
+class PaperGpu : public WrappedBackend {
+ public:
+  explicit PaperGpu(const std::string& name) : WrappedBackend(cpu_backend()) {
+    device_.name = name;
+  }
+
+  const Device& device() const override { return device_; }
+  std::vector<PackReport> pack(std::span<const PackJob> jobs) const override {
+    return std::vector<PackReport>(jobs.size());
+  }
+
+ private:
+  Device device_ = describe_gpu(120, ANYFP4_ALL_IMAGES);
+};
+
+// NOLINTBEGIN(concurrency-mt-unsafe)
+class ProfileTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    std::string pattern = testing::TempDir() + "anyfp4-XXXXXX";
+    folder_ = mkdtemp(pattern.data());
+    setenv("ANYFP4_CACHE_DIR", (folder_ / "cache").c_str(), 1);
+  }
+  void TearDown() override {
+    unsetenv("ANYFP4_CACHE_DIR");
+    fs::remove_all(folder_);
+  }
+
+  Profile admitting() const {
+    return {key_of(gpu_.device()), {{"sm120_nvfp4_256x128", {Verdict::kPassed}}}};
+  }
+
+  // The kernel of a new layer, and what making it wrote to stderr.
+  std::pair<std::string, std::string> make_layer() {
+    LayerSpec spec = Synthetic().linear({Format::kNvfp4, 16, 4096, 4096});
+    spec.precision = Precision::kA4;
+    testing::internal::CaptureStderr();
+    const std::string kernel = Layer(spec, gpu_).plan({.tokens = 8192}).first.kernel->name;
+    return {kernel, testing::internal::GetCapturedStderr()};
+  }
+
+  std::string warnings_on_loading() const {
+    testing::internal::CaptureStderr();
+    for (const KernelRecord& record : with_saved_profile(gpu_.device()).tuning) {
+      EXPECT_EQ(record.verdict, Verdict::kUntested);
+    }
+    return testing::internal::GetCapturedStderr();
+  }
+
+ private:
+  fs::path folder_;
+  PaperGpu gpu_{testing::UnitTest::GetInstance()->current_test_info()->name()};
+};
+// NOLINTEND(concurrency-mt-unsafe)
+
+TEST_F(ProfileTest, AdmitsAKernelForLaterLayers) {
+  const auto [kernel, said] = make_layer();
+  EXPECT_THAT(kernel, testing::StartsWith("sm89_fp8"));
+  EXPECT_THAT(said, HasSubstr("used once `anyfp4 tune` has checked them"));
+  EXPECT_EQ(make_layer(), std::pair(kernel, std::string()));
+
+  save(admitting());
+  EXPECT_EQ(make_layer(), std::pair(std::string("sm120_nvfp4_256x128"), std::string()));
+  const fs::path folder = profile_path(admitting().key).parent_path();
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 1);
+}
+
+TEST_F(ProfileTest, OneForAnotherGpuIsNotSeen) {
+  Profile profile = admitting();
+  profile.key.gpu = "another";
+  save(profile);
+  EXPECT_EQ(warnings_on_loading(), "");
+}
+
+TEST_F(ProfileTest, AStaleOneIsIgnoredWithAWarning) {
+  for (const auto part : {&ProfileKey::driver, &ProfileKey::build}) {
+    Profile profile = admitting();
+    profile.key.*part = "older";
+    save(profile);
+  }
+  EXPECT_THAT(warnings_on_loading(), HasSubstr("made with another driver or build"));
+  EXPECT_EQ(warnings_on_loading(), "");
+}
+
+TEST_F(ProfileTest, ADamagedOneIsIgnoredWithAWarning) {
+  save(admitting());
+  const auto changed = [&](const char* pointer, const Report& value) {
+    Report json = describe(admitting());
+    json[Report::json_pointer(pointer)] = value;
+    return dump(json);
+  };
+  const Report timing = {
+      {"tokens", 1}, {"tokens_per_expert", 1}, {"flops", 1}, {"us", 0}, {"estimated_us", 1}};
+  for (const auto& [content, cause] :
+       {std::pair{std::string(), "parse error"},
+        {dump(describe(admitting())).substr(0, 90), "parse error"},
+        {"\x1b[2J", "parse error"},
+        {std::string(9999, '['), "nested too deeply"},
+        {std::string(2 << 20, ' '), "too large"},
+        {changed("/version", 2), "its version is 2"},
+        {changed("/build", "renamed"), "another GPU, driver or build"},
+        {changed("/sm_count", 1e30), "sm_count is"},
+        {changed("/kernels", 3), "number"},
+        {changed("/kernels/sm120_nvfp4_256x128/passed", "yes"), "boolean"},
+        {changed("/kernels/sm120_nvfp4_256x128/timings/0", timing), "us is 0"}}) {
+    std::ofstream(profile_path(admitting().key)) << content;
+    const std::string said = warnings_on_loading();
+    EXPECT_THAT(said, HasSubstr(cause));
+    EXPECT_THAT(said, testing::Not(HasSubstr("\x1b")));
+  }
+}
+
+TEST_F(ProfileTest, AFailedSaveLeavesNothingBehind) {
+  const fs::path path = profile_path(admitting().key);
+  fs::create_directories(path / "in the way");
+  EXPECT_THAT([&] { save(admitting()); }, testing::ThrowsMessage<Error>(HasSubstr("can't write")));
+  EXPECT_EQ(std::distance(fs::directory_iterator(path.parent_path()), {}), 1);
+}
+
+// Later releases must read this as it stands.
+TEST(Profile, VersionOneOpensWhole) {
+  const Report json = Report::parse(R"({
+    "version": 1, "gpu": "A GPU", "capability": 120, "sm_count": 170, "driver": "580.95.05 CUDA 13.0",
+    "build": "0.1.0+0123456789ab",
+    "kernels": {
+      "sm80_decode_2": {"passed": true, "timings": [
+        {"tokens": 2, "tokens_per_expert": 2.0, "flops": 1.0e8, "us": 12.5, "estimated_us": 11.0}]},
+      "sm120_nvfp4_128x32": {"passed": false, "reason": "it didn't finish within 30 s"},
+      "a_kernel_since_removed": {"passed": true, "timings": []}}})");
+  const Profile profile = read_profile(json);
+  EXPECT_EQ(describe(profile), json);
+  const Device device = with_profile(describe_gpu(120), profile);
+  EXPECT_EQ(std::count_if(device.tuning.begin(), device.tuning.end(),
+                          [](const auto& record) { return record.verdict != Verdict::kUntested; }),
+            2);
+}
+
+}  // namespace
+}  // namespace anyfp4::core

@@ -1,0 +1,174 @@
+"""The GPU code in the library, disassembled: a clean compile proves nothing about a body."""
+
+import os
+import re
+import subprocess
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import files
+
+import anyfp4
+import pytest
+from conftest import FIXTURES, LIBRARY, cli_json
+
+SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
+
+
+def tool(name):
+    (path,) = (f.locate() for f in files(f"nvidia-cuda-{name}") if f.name == name)
+    return path
+
+
+def cuobjdump(*arguments):
+    environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
+    command = [tool("cuobjdump"), *arguments, LIBRARY]
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    image: str
+    stack_bytes: int
+
+
+@cache
+def functions():
+    found = []
+    for part in cuobjdump("-res-usage").split("arch = ")[1:]:
+        for name, stack in re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", part):
+            found.append(Function(name, part.split()[0], int(stack)))
+    return found
+
+
+def named(pattern, image=r"\w+"):
+    return [f for f in functions() if re.search(pattern, f.name) and re.fullmatch(image, f.image)]
+
+
+def disassemble(wanted):
+    """The (address, instruction) pairs of each function."""
+    by_image = defaultdict(dict)
+    for function in wanted:
+        by_image[function.image][function.name] = function
+    listings = {}
+    for image, own in by_image.items():
+        text = cuobjdump("-sass", "-arch", image, "-fun", ",".join(own))
+        for part in text.split("Function : ")[1:]:
+            lines = re.findall(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?) ?;", part, re.M)
+            listings[own[part.split()[0]]] = [(int(address, 16), line) for address, line in lines]
+    assert set(listings) == set(wanted)
+    return listings
+
+
+def main_loops(listing):
+    """The innermost loops that hold MMAs."""
+    mmas = [address for address, line in listing if re.search(r"\b[HQO]G?MMA\.", line)]
+    loops = []
+    for end, line in listing:
+        # A jump with no condition only comes back from a wait that was moved out of line.
+        branch = re.search(r"(?:^@.*\bBRA\b|\bBRA\b.*\bU?P\d).*0x([0-9a-f]+)$", line)
+        if branch and any(int(branch[1], 16) <= address < end for address in mmas):
+            loops.append((int(branch[1], 16), end))
+    return [
+        [line for address, line in listing if start <= address <= end]
+        for start, end in loops
+        if not any(start <= a and b <= end and (a, b) != (start, end) for a, b in loops)
+    ]
+
+
+def require_image(image):
+    if image not in cli_json("support")["built_images"].split("+"):
+        pytest.skip(f"this build has no code for {image}")
+
+
+@pytest.mark.parametrize("gpu_name", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130])
+def test_h2_the_planned_image_holds_every_kernel(gpu_name):
+    plan = anyfp4.plan(SPARSE, gpu=f"sm_{gpu_name}", precision="a16")["layers"][0]["plans"][0]
+    require_image(plan["image"])
+    kind, number = re.fullmatch(r"(sm|compute)_(\d+)f?", plan["image"]).groups()
+    if kind == "compute":
+        assert f"sm_{number}.ptx" in cuobjdump("-lptx")
+        return
+
+    def count(prefix):
+        return sum(name.startswith(prefix) for name in [plan["kernel"], *plan["rejected"]])
+
+    # Two dtypes, two block sizes and, at 16 bits, two layouts. The per-slot kernel has a second
+    # function for the down GEMM. SM90 has the FP8 kernels as twins.
+    fp8 = 4 * count("sm89")
+    with_fp8 = gpu_name in (90, 120, 121)
+    assert len(named("4sm80", f"sm_{number}f?")) == 8 * (count("sm80") + 1) + with_fp8 * fp8
+    if gpu_name == 89:
+        assert len(named("4sm80", "sm_89")) == fp8
+    if gpu_name == 90:
+        # In FP8, one experts kernel serves both dtypes.
+        assert len(named("4sm90", "sm_90a")) == 4 * count("sm90") - 2 * count("sm90_fp8_experts")
+    if gpu_name in (120, 121):
+        assert len(named("5sm120", "sm_120f?")) == 2 * count("sm120")
+
+
+@pytest.mark.parametrize(
+    ("built", "image", "pattern", "opcodes"),
+    [
+        ("sm_80", "sm_89", "4sm80", {"QMMA.16832.F32.E4M3.E4M3": 8}),
+        (
+            "sm_120f",
+            "sm_120f?",
+            "5sm120",
+            {
+                "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X": 6,
+                "OMMA.SF.16864.F32.E2M1.E2M1.E8": 6,
+                "QMMA.SF.16832.F32.E2M1.E4M3.E8": 6,
+            },
+        ),
+        ("sm_100f", "sm_100f?", "cutlass", {"UTCOMMA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}),
+        ("sm_110f", "sm_110f?", "cutlass", {"UTCOMMA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_h4_each_native_kernel_has_its_mma(built, image, pattern, opcodes):
+    require_image(built)
+    found = defaultdict(int)
+    for function, listing in disassemble(named(pattern, image)).items():
+        own = {word for _, line in listing for word in re.findall(r"\b\w*MMA[\w.]*", line)}
+        assert len(own) == 1, (function, own)
+        found[own.pop()] += 1
+    assert found == opcodes
+
+
+@pytest.mark.parametrize("image", ["sm_100f", "sm_110f", "sm_120f"])
+def test_h4_fp4_is_rounded_by_the_instruction(image):
+    require_image(image)
+    listings = disassemble(named("quantize_blocks", f"{image}?")).values()
+    assert sum(any("F2FP.SATFINITE.E2M1" in line for _, line in own) for own in listings) == 4
+
+
+def test_h4_no_native_kernel_is_compiled_for_another_gpu():
+    images = {function.image.removesuffix("f") for function in named("5sm120")}
+    assert images <= {"sm_120", "sm_90"}  # The second has the twins.
+    assert {function.image.removesuffix("f") for function in named("cutlass")} <= {
+        "sm_100",
+        "sm_110",
+    }
+
+
+def test_no_main_loop_spills():
+    gemms = set(named("4sm80|4sm90|5sm120"))
+    # Only tests run the twins, whose MMAs are emulated, or Blackwell's layout on older GPUs.
+    gemms -= set(named("5sm120", "sm_90"))
+    gemms -= set(named("BlackwellLayout", r"sm_\d\d"))
+    if not gemms:
+        pytest.skip("this build has no GPU code")
+    spilling = []
+    # A function with no stack has no spills at all.
+    for function, listing in disassemble([f for f in gemms if f.stack_bytes > 0]).items():
+        if function.image == "sm_90" and any("F2FP.F16.E4M3" in line for _, line in listing):
+            continue  # the twin of SM89's
+        loops = main_loops(listing)
+        assert loops or "scalar" in function.name, function
+        if any(re.search(r"\b(LDL|STL)\b", line) for loop in loops for line in loop):
+            spilling.append(function)
+    assert not spilling

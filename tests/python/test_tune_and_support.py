@@ -1,0 +1,65 @@
+"""`anyfp4 tune` and `anyfp4 support`."""
+
+import json
+import os
+
+import pytest
+from conftest import FIXTURES, cli, cli_json
+
+SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYFP4_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_tune_verifies_each_kernel_and_saves_what_it_reports(device, cache):
+    report = cli_json("tune", "--device", device)
+    (saved,) = cache.iterdir()
+    assert json.loads(saved.read_text()) == report and report["version"] == 1
+    assert all(kernel["passed"] for kernel in report["kernels"].values())
+    untimed = [name for name, kernel in report["kernels"].items() if not kernel["timings"]]
+    assert untimed == ["cpu_simd" if device == "cpu" else "sm80_scalar"]
+    result = cli("check", SPARSE, "--device", device)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_report_names_the_build_and_the_profile(cache):
+    result = cli("tune", "--device", "cpu")
+    (saved,) = cache.iterdir()
+    assert json.loads(saved.read_text())["build"] in result.stdout
+    assert "1 of 1 kernels match" in result.stdout and str(saved) in result.stdout
+
+
+def test_a_damaged_profile_is_ignored_with_one_warning(cache):
+    cli("tune", "--device", "cpu")
+    (saved,) = cache.iterdir()
+    saved.write_text(saved.read_text()[:50])
+    result = cli("check", SPARSE, "--device", "cpu")
+    assert result.returncode == 0 and result.stderr.count(f"ignoring the profile {saved}") == 1
+
+
+def test_a_folder_that_cannot_be_written_loses_only_the_profile():
+    result = cli("tune", "--device", "cpu", env=os.environ | {"ANYFP4_CACHE_DIR": "/proc/anyfp4"})
+    assert result.returncode == 2 and "/proc/anyfp4" in result.stderr
+    assert "cpu_simd" in result.stdout
+
+
+def test_tune_on_a_missing_gpu_saves_nothing(cache):
+    result = cli("tune", "--device", "cuda:99")
+    assert result.returncode == 2 and "cuda:99" in result.stderr and not cache.exists()
+
+
+def test_the_docs_have_the_matrix_that_the_code_prints():
+    page = (FIXTURES.parents[1] / "docs/support.md").read_text()
+    assert f"\n\n{cli('support', '--markdown').stdout}\n" in page
+
+
+def test_only_an_h100_and_the_cpu_claim_hardware():
+    cells = cli_json("support")["cells"]
+    assert len(cells) == 12 * 2 * 3 * 4
+    for cell in cells:
+        assert (cell["evidence"] == "hardware") == (cell["device"] in ("sm_90", "cpu"))
+        assert (cell["evidence"] == "compiled") == cell["kernels"].startswith("sm100")
