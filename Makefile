@@ -1,6 +1,6 @@
 # PRESET=dev builds one GPU image instead of all; PRESET=cpu builds none.
 PRESET ?= release
-MODEL ?= tests/fixtures/qwen3moe-modelopt-nvfp4
+PROMPT ?= What is the capital of France, and what is it known for?
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
@@ -8,32 +8,55 @@ JOBS ?= $(shell nproc)
 BUILD := build/$(PRESET)
 BIN := $(abspath $(VENV))/bin
 PACKAGES := cmake g++ ninja-build libcli11-dev libfmt-dev libhwy-dev nlohmann-json3-dev
+WITH_PYTHON := -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+# The newest transformers, which whole models are tested on too.
+NEWEST := $(abspath $(VENV))/newest
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 
-.PHONY: run program test test-build test-twins test-aarch64 lint format sanitize
+.PHONY: run check program package test test-build test-twins test-aarch64 lint format sanitize
 
-run: program
-	$(BUILD)/anyfp4 check "$(MODEL)"
+run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+run: package
+	PYTHONPATH=$(BUILD)/python $(BIN)/python scripts/answer.py "$$MODEL" "$$PROMPT" build/models
+
+check: MODEL ?= tests/fixtures/qwen3moe-modelopt-nvfp4
+check: program
+	$(BUILD)/anyfp4 check "$$MODEL"
+
+# Through the environment, quotes in them stay text.
+export MODEL PROMPT
 
 program:
 	scripts/install-system-packages $(PACKAGES)
 	cmake --preset $(PRESET)
 	cmake --build --preset $(PRESET) -j $(JOBS) --target anyfp4_cli anyfp4
 
-$(VENV)/ready: requirements-dev.txt
+$(VENV)/ready-to-run: requirements.txt
 	scripts/install-system-packages python3-dev python3-venv
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -r $<
 	touch $@
 
+$(VENV)/ready: requirements-dev.txt $(VENV)/ready-to-run
+	$(BIN)/pip install --quiet --no-compile -r $<
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(NEWEST) transformers==5.27.1
+	touch $@
+
+package: $(VENV)/ready-to-run
+	scripts/install-system-packages $(PACKAGES)
+	cmake --preset $(PRESET) $(WITH_PYTHON)
+	cmake --build --preset $(PRESET) -j $(JOBS) --target anyfp4_cli _native
+
 test-build: $(VENV)/ready
 	scripts/install-system-packages $(PACKAGES) libgmock-dev libgtest-dev
-	cmake --preset $(PRESET) -DANYFP4_TESTS=ON -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --preset $(PRESET) -DANYFP4_TESTS=ON $(WITH_PYTHON)
 	cmake --build --preset $(PRESET) -j $(JOBS)
 
 test: test-build
 	$(BUILD)/tests/anyfp4_tests
 	PYTHONPATH=$(BUILD)/python $(BIN)/pytest
+	PYTHONPATH=$(BUILD)/python:$(NEWEST) $(BIN)/pytest tests/python/test_pretrained.py \
+	  tests/python/test_text.py
 
 lint: test-build
 	scripts/install-system-packages clang-format clang-tidy

@@ -56,6 +56,15 @@ struct BenchOptions {
 
 int bench(const BenchOptions& options);
 
+struct QuantizeOptions {
+  std::string in;
+  std::string out;
+  std::string format = "nvfp4";
+  bool json = false;
+};
+
+int quantize(const QuantizeOptions& options);
+
 struct TuneOptions {
   std::string device;
   double seconds = 30;

@@ -69,6 +69,14 @@ int run(int argc, char** argv) {
       ->delimiter(',');
   add_run_options(bench_command, bench_options.run, "1,16,256");
 
+  QuantizeOptions quantize_options;
+  CLI::App& quantize_command =
+      *app.add_subcommand("quantize", "Write a weight-only FP4 checkpoint from a 16-bit one");
+  quantize_command.add_option("in", quantize_options.in, "The 16-bit model's folder")->required();
+  quantize_command.add_option("out", quantize_options.out, "A new folder")->required();
+  quantize_command.add_option("--format", quantize_options.format, "nvfp4 (default) or mxfp4");
+  quantize_command.add_flag("--json", quantize_options.json, "Print JSON");
+
   TuneOptions tune_options;
   CLI::App& tune_command = *app.add_subcommand(
       "tune",
@@ -92,6 +100,7 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? kSuccess : kBadInput;
   }
   if (plan_command) return plan(plan_options);
+  if (quantize_command) return quantize(quantize_options);
   if (tune_command) return tune(tune_options);
   if (support_command) return support(support_options);
   return check_command ? check(check_path, check_options) : bench(bench_options);

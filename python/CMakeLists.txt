@@ -16,7 +16,9 @@ foreach(source IN LISTS sources)
   configure_file(${source} ${package}/ COPYONLY)
 endforeach()
 
+file(CREATE_LINK ../../anyfp4 ${package}/anyfp4 SYMBOLIC)
+
 if(SKBUILD)
   install(TARGETS _native anyfp4 LIBRARY DESTINATION anyfp4)
-  install(TARGETS anyfp4_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS anyfp4_cli RUNTIME DESTINATION anyfp4)
 endif()

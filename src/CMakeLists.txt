@@ -64,6 +64,14 @@ target_include_directories(anyfp4 PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(anyfp4 PRIVATE anyfp4_core)
 target_link_options(anyfp4 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
+add_library(anyfp4_quantizer STATIC
+  quantize/configs.cpp
+  quantize/encode.cpp
+  quantize/quantize.cpp
+  quantize/selection.cpp
+  quantize/shard_writer.cpp)
+target_link_libraries(anyfp4_quantizer PUBLIC anyfp4_core)
+
 # Random layers, the reference, timing and tuning.
 add_library(anyfp4_harness STATIC
   format/reference.cpp

@@ -1,5 +1,8 @@
 """FP4 linear and mixture-of-experts layers on any NVIDIA GPU or a CPU."""
 
+from os import PathLike
+from typing import Any
+
 from ._native import CheckpointError
 from ._native import version as __version__
 from .checkpoint import Checkpoint, plan
@@ -15,6 +18,20 @@ __all__ = [
     "Plan",
     "Weight",
     "__version__",
+    "from_pretrained",
     "plan",
     "route",
 ]
+
+
+def from_pretrained(
+    model: str | PathLike[str], device: object = None, precision: str | None = None, **options: Any
+) -> Any:
+    """A transformers model from an FP4 checkpoint's folder or hub id, with our layers in it.
+
+    `precision` defaults to what each layer declares. Other options, such as `dtype`, `revision` or
+    `attn_implementation`, are transformers' own.
+    """
+    from .pretrained import load
+
+    return load(model, device, precision, **options)

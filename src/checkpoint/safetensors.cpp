@@ -54,7 +54,7 @@ std::string_view read_entry(Tensor& tensor, const Json& entry, std::string_view 
     refuse(tensor, "it ends {} bytes past the end of the file, which is truncated",
            offsets[1] - std::ssize(data));
   }
-  const int64_t bytes = offsets[1] - offsets[0];
+  const int64_t bytes = tensor.bytes = offsets[1] - offsets[0];
   const int64_t width = element_bytes(tensor.dtype);
   if (width != 0 && bytes != tensor.elements * width) {
     refuse(tensor, "{} needs {} bytes, but it has {}", tensor.description(),

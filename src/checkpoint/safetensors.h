@@ -15,6 +15,7 @@ struct Tensor {
   std::string dtype;  // as safetensors spells it
   std::vector<int64_t> shape;
   int64_t elements = 0;
+  int64_t bytes = 0;
   const uint8_t* data = nullptr;  // may be unaligned
   const MappedFile* file = nullptr;
 

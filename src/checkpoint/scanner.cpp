@@ -131,6 +131,18 @@ std::string parent_of(const std::string& name) {
   return dot == std::string::npos ? "" : name.substr(0, dot);
 }
 
+std::string without_numbers(const std::string& name) {
+  std::string result;
+  for (size_t first = 0; first <= name.size();) {
+    const size_t end = std::min(name.find('.', first), name.size());
+    const bool number = end > first && name.find_first_not_of("0123456789", first) >= end;
+    if (first > 0) result += '.';
+    result += number ? "*" : name.substr(first, end - first);
+    first = end + 1;
+  }
+  return result;
+}
+
 std::optional<ExpertName> parse_expert_name(const std::string& module) {
   const std::string numbered = parent_of(module);
   ExpertName name{.container = parent_of(numbered)};

@@ -95,6 +95,9 @@ WeightShape checked_shape(const Tensor& scales, int64_t rows, int64_t code_bytes
 // "a.b.c" gives "a.b", and "a" gives "".
 std::string parent_of(const std::string& name);
 
+// "model.layers.7.mlp" gives "model.layers.*.mlp".
+std::string without_numbers(const std::string& name);
+
 struct ExpertName {
   std::string container;  // ends in "experts"
   int64_t expert = 0;

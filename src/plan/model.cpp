@@ -12,19 +12,6 @@
 namespace anyfp4::core {
 namespace {
 
-// "model.layers.7.mlp" becomes "model.layers.*.mlp".
-std::string without_numbers(const std::string& name) {
-  std::string result;
-  for (size_t first = 0; first <= name.size();) {
-    const size_t end = std::min(name.find('.', first), name.size());
-    const bool number = end > first && name.find_first_not_of("0123456789", first) >= end;
-    if (first > 0) result += '.';
-    result += number ? "*" : name.substr(first, end - first);
-    first = end + 1;
-  }
-  return result;
-}
-
 // The largest rank's share. K is dealt out in whole scale blocks, and rows that feed it follow.
 LayerInfo shard(LayerInfo layer, int64_t ranks) {
   const auto share = [&](int64_t size, int multiple) {

@@ -5,8 +5,8 @@
 #include <fstream>
 #include <regex>
 
-#include "base/atomic_file.h"
 #include "base/error.h"
+#include "base/output_file.h"
 #include "base/warn.h"
 
 namespace anyfp4::core {
@@ -137,7 +137,9 @@ void save(const Profile& profile) {
   const fs::path path = profile_path(profile.key);
   require(!path.empty(), "there is nowhere to save a profile: set ANYFP4_CACHE_DIR");
   fs::create_directories(path.parent_path());
-  replace_file(path, dump(describe(profile), 1) + "\n");
+  const Pending pending(path);
+  write_file(pending.partial(), dump(describe(profile), 1) + "\n");
+  pending.publish();
 }
 
 Device with_profile(Device device, const Profile& profile) {

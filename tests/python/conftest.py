@@ -70,3 +70,10 @@ class Editable:
 @pytest.fixture
 def editable(tmp_path):
     return lambda name: Editable(FIXTURES / name, tmp_path / name)
+
+
+@pytest.fixture(scope="session")
+def tiny(request):
+    from tiny_models import Store
+
+    return Store(request.config.cache.mkdir("tiny_models"))

@@ -1,0 +1,151 @@
+"""Times whole models on a GPU, with random weights: NVFP4 through anyfp4, and BF16 through torch.
+
+Both are transformers' own model, run eagerly inside one CUDA graph. "Not ours" is the same graph
+with each of our layers replaced by a constant, so it is attention, norms, routers and the head.
+"""
+
+import argparse
+import gc
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import anyfp4
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+
+COMMON = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "dtype": "bfloat16"}
+# fmt: off
+MODELS: dict[str, dict[str, Any]] = {
+    "Qwen3-8B": {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096,
+                 "num_key_value_heads": 8, "intermediate_size": 12288},
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048,
+                      "num_key_value_heads": 4, "moe_intermediate_size": 768, "num_experts": 128,
+                      "num_experts_per_tok": 8, "norm_topk_prob": True},
+}
+# fmt: on
+CONTEXT = 128
+PREFILL = 4096
+
+
+def random_nvfp4(module: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
+    """Its weights are near 0.02, as those of a new model are."""
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device="cuda")
+    scales = torch.randint(0x30, 0x40, (rows, columns // 16), dtype=torch.uint8, device="cuda")
+    return {
+        f"{module}.weight": codes.cpu(),
+        f"{module}.weight_scale": scales.view(torch.float8_e4m3fn).cpu(),
+        f"{module}.weight_scale_2": torch.tensor(0.006),
+    }
+
+
+def random_tensors(name: str, shape: torch.Size) -> Iterator[dict[str, torch.Tensor]]:
+    module, _, last = name.rpartition(".")
+    if len(shape) == 3:
+        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        for expert in range(shape[0]):
+            for part in parts:
+                yield random_nvfp4(f"{module}.{expert}.{part}", shape[1] // len(parts), shape[2])
+    elif module.endswith("_proj"):
+        yield random_nvfp4(module, *shape)
+    else:
+        values = torch.randn(shape, dtype=torch.bfloat16, device="cuda") / 50
+        yield {name: (values + (len(shape) == 1)).cpu()}
+
+
+def write_checkpoint(config: Any, folder: Path) -> None:
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config)
+    shard_of: dict[str, str] = {}
+    for number, (name, values) in enumerate(skeleton.named_parameters()):
+        tensors = {k: v for own in random_tensors(name, values.shape) for k, v in own.items()}
+        save_file(tensors, folder / f"{number}.safetensors")
+        shard_of |= dict.fromkeys(tensors, f"{number}.safetensors")
+    index = {"metadata": {}, "weight_map": shard_of}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    declared = {"quantization_config": {"quant_algo": "W4A16_NVFP4", "ignore": ["lm_head"]}}
+    (folder / "config.json").write_text(json.dumps(config.to_dict() | declared))
+
+
+def graph_ms(call: Callable[[], object], before: Callable[[], object]) -> float:
+    before()
+    call()
+    before()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    times = []
+    for _ in range(9):
+        before()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        graph.replay()
+        torch.cuda.synchronize()
+        times.append(1e3 * (time.perf_counter() - start))
+    return sorted(times)[len(times) // 2]
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def step_ms(model: Any, tokens: int) -> float:
+    """One token with a cache of CONTEXT, or a prefill of several with none."""
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
+    if tokens > 1:
+        # With the masks given, transformers makes none, and attention is plainly causal.
+        masks = {"full_attention": None} if model.config.model_type == "qwen3" else None
+        options = {"attention_mask": masks, "use_cache": False, "logits_to_keep": 1}
+        return graph_ms(lambda: model(ids, **options), lambda: None)
+    cache = StaticCache(model.config, CONTEXT)
+    return graph_ms(lambda: model(ids, past_key_values=cache), cache.reset)
+
+
+def step_ms_without_ours(model: Any, tokens: int) -> float:
+    ours: list[Any] = [own for own in model.modules() if hasattr(own, "handle")]
+    widths = {own.layer.outputs for own in ours}
+    zeros = {n: torch.zeros(tokens, n, dtype=model.dtype, device=model.device) for n in widths}
+    for own in ours:
+        own.forward = lambda x, *_, n=own.layer.outputs: zeros[n].view(*x.shape[:-1], n)
+    ms: float = step_ms(model, tokens)
+    for own in ours:
+        del own.forward
+    return ms
+
+
+def bytes_in_use() -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return int(total - free)
+
+
+def time_model(name: str) -> None:
+    config = AutoConfig.for_model(**COMMON, **MODELS[name])
+    batches = [1] if "num_experts" in MODELS[name] else [1, PREFILL]
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(config, Path(folder))
+        stored = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+        before, start = bytes_in_use(), time.perf_counter()
+        model = anyfp4.from_pretrained(folder, "cuda", "a8")
+    seconds, used = time.perf_counter() - start, bytes_in_use() - before
+    print(f"{name}: {stored / 1e9:.2f} GB loads into {used / 1e9:.2f} GB in {seconds:.1f} s")
+    times = {n: (step_ms(model, n), step_ms_without_ours(model, n)) for n in batches}
+    del model
+    bytes_in_use()
+
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm").eval()
+    for tokens, (ours, rest) in times.items():
+        print(f"{name}, {tokens} token(s): {ours:.2f} ms, {rest / ours:.0%} not ours;", end=" ")
+        plain = step_ms(model, tokens)
+        print(f"BF16 {plain:.2f} ms, so {plain / ours:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", default=list(MODELS), choices=list(MODELS))
+    names = parser.parse_args().model
+    print(torch.cuda.get_device_name())
+    for model_name in names:
+        time_model(model_name)

@@ -1,0 +1,140 @@
+"""Our side of transformers' quantizer interface.
+
+FP4 layers are packed straight from the checkpoint's files while the model is still a skeleton, so
+transformers never reads their tensors, and loads only the rest.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from . import _fp8, nn
+from ._native import CheckpointError
+from .checkpoint import Checkpoint
+
+
+class AnyFp4Config(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, folder: str, device: str, precision: str | None, **_: object) -> None:
+        self.quant_method = "anyfp4"
+        self.folder, self.device, self.precision = folder, device, precision
+
+
+class Llama4Moe(torch.nn.Module):  # type: ignore[misc]
+    """transformers gives every Llama-4 expert every token, so its experts take no routing."""
+
+    def __init__(self, block: Any, experts: nn.MoE) -> None:
+        super().__init__()
+        self.router, self.shared_expert, self.experts = block.router, block.shared_expert, experts
+        self.top_k = block.top_k
+
+    def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = hidden_states.flatten(0, -2)
+        scores, logits = self.router(x)
+        ids = logits.topk(self.top_k).indices
+        return self.shared_expert(x) + self.experts(x, ids, scores.gather(1, ids)), logits
+
+
+class Places:
+    """Where in a model each of a checkpoint's layers goes. transformers renames some."""
+
+    def __init__(self, model: Any) -> None:
+        conversions = get_model_conversion_mapping(model)
+        self._renamings = [own for own in conversions if isinstance(own, WeightRenaming)]
+        self._converters = [own for own in conversions if isinstance(own, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self.tensors = model.state_dict()
+
+    def of(self, layer: str) -> str | None:
+        """None for a part that the model leaves out, such as multi-token prediction."""
+        key = layer + (".down_proj" if layer.endswith(".experts") else ".weight")
+        renamed, _ = rename_source_key(
+            key, self._renamings, self._converters, self._prefix, self.tensors
+        )
+        return next((own.rpartition(".")[0] for own in (renamed, key) if own in self.tensors), None)
+
+
+class AnyFp4Quantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = False
+    is_compileable = True
+
+    def __init__(self, quantization_config: AnyFp4Config, **_: object) -> None:
+        # What transformers loads isn't quantized, and only so does it give all of it the dtype.
+        super().__init__(quantization_config, pre_quantized=False)
+        self._folder = Path(quantization_config.folder)
+        self._fp8_layers: dict[str, str] = {}
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
+        checkpoint = Checkpoint(self._folder)
+        places = Places(model)
+        ours = []
+        for name, layer in checkpoint.layers.items():
+            place = places.of(name)
+            if place is None or layer["format"] in ("BF16", "F16", "F32", "I64"):
+                continue
+            ours += [name, place]
+            if layer["op"] != "other":
+                self._replace(model, place, checkpoint, layer)
+            elif layer["format"] == "F8_E4M3" and not name.endswith(".experts"):
+                self._fp8_layers[name] = place
+            else:
+                raise self._error(name, f"such a layer can't be loaded from {layer['format']}")
+        self._shapes = {key: value.shape for key, value in model.state_dict().items()}
+        # The scales of a quantized KV cache are of no use here either.
+        unread = {rf"^{re.escape(name)}\." for name in ours} | {r"\.[kv]_scale$"}
+        model._keys_to_ignore_on_load_unexpected = {
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+            *unread,
+        }
+
+    def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
+        # Beside a quantizer, transformers takes tensors of any shape.
+        for key, value in model.state_dict().items():
+            self._require_shape(key, list(value.shape), list(self._shapes[key]))
+        weights = {
+            name: model.get_submodule(place).weight for name, place in self._fp8_layers.items()
+        }
+        _fp8.apply_scales(self._folder, weights)
+
+    def _replace(
+        self, model: Any, place: str, checkpoint: Checkpoint, layer: dict[str, Any]
+    ) -> None:
+        old, name = model.get_submodule(place), layer["name"]
+        options = self.quantization_config.precision, self.quantization_config.device
+        if layer["op"] == "linear":
+            if type(old) is not torch.nn.Linear:
+                raise self._error(name, f"it is FP4, but no linear layer: {type(old).__name__}")
+            self._require_shape(name, [layer["outputs"], layer["inputs"]], list(old.weight.shape))
+            model.set_submodule(place, nn.Linear(checkpoint.linear(name, *options)))
+            return
+        shape = [layer["experts"], layer["outputs"], layer["intermediate"]]
+        llama4 = type(old).__name__ == "Llama4TextExperts"
+        transposed = llama4 or getattr(old, "is_transposed", False)
+        self._require_shape(
+            name, shape, list((old.down_proj.mT if transposed else old.down_proj).shape)
+        )
+        experts = nn.MoE(checkpoint.moe(name, *options))
+        if llama4:
+            block = place.rpartition(".")[0]
+            model.set_submodule(block, Llama4Moe(model.get_submodule(block), experts))
+        else:
+            model.set_submodule(place, experts)
+
+    def _require_shape(self, name: str, found: list[int], expected: list[int]) -> None:
+        if found != expected:
+            raise self._error(name, f"it is {found}, but config.json makes it {expected}")
+
+    def _error(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self._folder}: {name}: {cause}")
+
+
+register_quantization_config("anyfp4")(AnyFp4Config)
+register_quantizer("anyfp4")(AnyFp4Quantizer)

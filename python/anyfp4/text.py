@@ -1,0 +1,122 @@
+"""`generate` and `perplexity`. A 16-bit model runs too, to compare with."""
+
+import math
+import re
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+from .pretrained import find_device, find_folder, load
+
+
+def printable(text: str) -> str:
+    """What a model or a file says must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def is_quantized(folder: Path) -> bool:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    declared = any(
+        getattr(own, "quantization_config", None) for own in (config, config.get_text_config())
+    )
+    return declared or (folder / "hf_quant_config.json").exists()
+
+
+def open_model(folder: Path, device: str | None, precision: str | None) -> Any:
+    if is_quantized(folder):
+        return load(folder, device, precision)
+    if precision not in (None, "a16"):
+        raise ValueError(f"{folder} is not quantized, so it has no precision {precision}")
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    return model.to(find_device(device))
+
+
+def open_tokenizer(folder: Path) -> Any:
+    # Without its files, transformers makes one that knows no words.
+    if not any(folder.glob("tokenizer*")):
+        raise ValueError(f"{folder} has no tokenizer files")
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+class Streamer(TextStreamer):  # type: ignore[misc]
+    """Prints the answer, and notes when the prompt and each token came."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text), stream_end)
+
+
+def generate(arguments: Namespace) -> None:
+    folder = find_folder(arguments.model)
+    tokenizer = open_tokenizer(folder)
+    if tokenizer.chat_template and not arguments.raw:
+        messages = [{"role": "user", "content": arguments.prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(arguments.prompt, return_tensors="pt")
+    if inputs["input_ids"].numel() == 0:
+        raise ValueError("the prompt is empty")
+
+    model = open_model(folder, arguments.device, arguments.precision)
+    options: dict[str, Any] = {}
+    if arguments.temperature is not None:
+        options = {
+            "do_sample": arguments.temperature > 0,
+            "temperature": arguments.temperature or 1.0,
+        }
+    streamer = Streamer(tokenizer)
+    model.generate(
+        **inputs.to(model.device),
+        streamer=streamer,
+        max_new_tokens=arguments.max_new_tokens,
+        **options,
+    )
+    start, first, *rest = streamer.times
+    summary = f"{inputs['input_ids'].numel()} prompt tokens in {first - start:.2f} s"
+    if rest:
+        summary += f", then {len(rest)} more at {len(rest) / (rest[-1] - first):.1f} tokens/s"
+    print(f"\n{summary} on {model.device}", file=sys.stderr)
+
+
+def perplexity_of(model: Any, tokens: torch.Tensor, window: int) -> float:
+    """Windows overlap by one token, so every token but the first is predicted once."""
+    total = 0.0
+    with torch.inference_mode():
+        for first in range(0, len(tokens) - 1, window):
+            own = tokens[first : first + window + 1].to(model.device)
+            logits = model(own[None, :-1], use_cache=False).logits[0]
+            total += torch.nn.functional.cross_entropy(
+                logits.float(), own[1:], reduction="sum"
+            ).item()
+    return math.exp(total / (len(tokens) - 1))
+
+
+def perplexity(arguments: Namespace) -> None:
+    try:
+        text = arguments.text.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{arguments.text} is not UTF-8 text: {error}") from error
+    folder = find_folder(arguments.model)
+    tokens = open_tokenizer(folder)(text, return_tensors="pt", verbose=False)["input_ids"][0]
+    if len(tokens) < 2:
+        raise ValueError(f"{arguments.text} has fewer than two tokens")
+    for precision in arguments.precision:
+        model = open_model(folder, arguments.device, precision)
+        value = perplexity_of(model, tokens, arguments.window)
+        label = f" at {precision}" if precision else ""
+        print(f"perplexity {value:.4f}{label}, over {len(tokens) - 1} tokens on {model.device}")
+        del model

@@ -1,0 +1,33 @@
+// Writes one safetensors file. Tensors are declared first, and then filled in any order.
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "base/output_file.h"
+
+namespace anyfp4::core {
+
+class ShardWriter {
+ public:
+  struct Entry {
+    std::string dtype;
+    std::vector<int64_t> shape;
+    int64_t bytes = 0;
+  };
+  using Entries = std::map<std::string, Entry>;
+
+  ShardWriter(const std::filesystem::path& path, const Entries& entries);
+
+  // Follows what the tensor has been given so far.
+  void append(const std::string& name, std::span<const uint8_t> bytes);
+
+  void finish() const { file_.sync(); }
+
+ private:
+  OutputFile file_;
+  std::map<std::string, int64_t> next_;  // where in the file
+};
+
+}  // namespace anyfp4::core

@@ -1,0 +1,215 @@
+"""Whole models through transformers, against the same models dequantized."""
+
+import shutil
+import subprocess
+import sys
+
+import anyfp4
+import anyfp4.nn
+import pytest
+import torch
+from anyfp4 import _program
+from conftest import FIXTURES, cli_json
+from tiny_models import ARCHITECTURES, dequantize, read_config, read_tensors, write_model
+from transformers import AutoModelForCausalLM
+
+TOKENS = torch.randint(3, 128, (2, 12), generator=torch.Generator().manual_seed(1))
+SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
+
+
+def logits_of(model):
+    return model(TOKENS.to(model.device), use_cache=False).logits.float().cpu()
+
+
+def expect_dequantized_logits(folder, plain, device):
+    reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(
+        False
+    )
+    expected = logits_of(reference)
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    model = anyfp4.from_pretrained(folder, device, "a16", dtype=dtype)
+    ours = [own for own in model.modules() if isinstance(own, anyfp4.nn.Linear | anyfp4.nn.MoE)]
+    assert len(ours) == sum(
+        own["op"] != "other" for own in anyfp4.Checkpoint(folder).layers.values()
+    )
+    # A logit lies behind a few dozen roundings that are each this share of it, in either direction.
+    # Eight deviations of their sum are under 64 of them. Sums in FP32 round at each step too.
+    roundoff = 8 * 2**-24 if device == "cpu" else 2**-11
+    tolerance = 64 * roundoff * expected.square().mean().sqrt()
+    torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=tolerance)
+    return model
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_from_modelopt(tiny, name, device, tmp_path):
+    folder = tiny.modelopt(name, "NVFP4_DEFAULT_CFG")
+    model = expect_dequantized_logits(folder, dequantize(folder, tmp_path), device)
+    generated = model.generate(TOKENS[:1].to(device), min_new_tokens=3, max_new_tokens=3)
+    assert generated.shape == (1, 15)
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "gpt-oss"])
+def test_each_architecture_from_our_mxfp4(tiny, name, device, tmp_path):
+    cli_json("quantize", tiny.plain(name), tmp_path / "fp4", "--format", "mxfp4")
+    expect_dequantized_logits(
+        tmp_path / "fp4", dequantize(tmp_path / "fp4", tmp_path / "plain"), device
+    )
+
+
+def test_gpt_oss_in_its_own_dialect_and_in_ours(tiny, device, tmp_path):
+    """No CPU program writes its dialect, so our MXFP4 bytes go under its names."""
+    cli_json("quantize", tiny.plain("gpt-oss"), tmp_path / "ours", "--format", "mxfp4")
+    ours, tensors = read_tensors(tmp_path / "ours"), read_tensors(tiny.plain("gpt-oss"))
+    tensors |= {
+        k: v
+        for k, v in read_tensors(dequantize(tmp_path / "ours", tmp_path / "attention")).items()
+        if "self_attn" in k
+    }
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        prefix, _, fused = key.rpartition(".")
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+        blocks, scales = (
+            torch.stack(
+                [
+                    torch.stack([ours[f"{prefix}.{e}.{part}.{suffix}"] for part in parts], 1)
+                    for e in range(4)
+                ]
+            ).flatten(1, 2)
+            for suffix in ("weight_packed", "weight_scale")
+        )
+        original = tensors.pop(key)
+        tensors |= {f"{key}_blocks": blocks.unflatten(-1, (-1, 16)), f"{key}_scales": scales}
+    config = read_config(tiny.plain("gpt-oss")) | {"quantization_config": {"quant_method": "mxfp4"}}
+    official = write_model(tmp_path / "official", tensors, config)
+    plain = dequantize(official, tmp_path / "plain")
+    assert (read_tensors(plain)[key] - original).norm() < 0.125 * original.norm()
+    for folder in (official, tmp_path / "ours"):
+        expect_dequantized_logits(folder, plain, device)
+
+
+def test_deepseek_v4_in_its_own_dialect(tiny, device, tmp_path):
+    """Likewise, with FP8 attention."""
+    cli_json("quantize", tiny.plain("deepseek-v4"), tmp_path / "ours", "--format", "mxfp4")
+    ours, tensors = read_tensors(tmp_path / "ours"), read_tensors(tiny.plain("deepseek-v4"))
+    for key in list(tensors):
+        module = key.removesuffix(".weight")
+        if ".experts." in key:
+            tensors[key] = ours[f"{key}_packed"].view(torch.int8)
+            tensors[f"{module}.scale"] = ours[f"{key}_scale"].view(torch.float8_e8m0fnu)
+        elif module.endswith(("wq_a", "wo_a")):
+            tensors[key] = (16 * tensors[key]).to(torch.float8_e4m3fn)
+            tensors[f"{module}.scale"] = torch.full((1, 1), 1 / 16).to(torch.float8_e8m0fnu)
+    config = read_config(tiny.plain("deepseek-v4"))
+    config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
+    folder = write_model(tmp_path / "official", tensors, config)
+    assert anyfp4.Checkpoint(folder).dialect == "deepseek-v4"
+    expect_dequantized_logits(folder, dequantize(folder, tmp_path / "plain"), device)
+
+
+@pytest.mark.parametrize(
+    "folder",
+    sorted([*FIXTURES.glob("qwen3*"), *FIXTURES.glob("llama4*")]),
+    ids=lambda path: path.name,
+)
+def test_each_dialect(folder, device, tmp_path):
+    expect_dequantized_logits(folder, dequantize(folder, tmp_path), device)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "scale"),
+    [
+        ("weight_scale", torch.linspace(1, 2, 64)[:, None]),
+        ("weight_scale", (torch.arange(128) % 3 + 126).to(torch.uint8).view(64, 2)),
+        ("weight_scale_inv", torch.tensor([[1.5]])),
+    ],
+    ids=["rows", "mx", "tiles"],
+)
+def test_fp8_layers_of_each_kind(tiny, tmp_path, suffix, scale):
+    name = "model.layers.1.self_attn.o_proj"
+    source = tiny.modelopt("qwen3", "NVFP4_DEFAULT_CFG")
+    tensors = {k: v for k, v in read_tensors(source).items() if not k.startswith(name)}
+    weight = torch.randn(64, 64).to(torch.float8_e4m3fn)
+    tensors |= {f"{name}.weight": weight, f"{name}.{suffix}": scale}
+    model = anyfp4.from_pretrained(
+        write_model(tmp_path, tensors, read_config(source)), "cpu", dtype=torch.float32
+    )
+    if scale.dtype == torch.uint8:
+        scale = 2.0 ** (scale - 127.0).repeat_interleave(32, 1)
+    assert torch.equal(model.get_submodule(name).weight, weight.float() * scale)
+
+
+def test_the_declared_precision_is_the_default():
+    for precision, expected in ((None, "a4"), ("a8", "a8")):
+        model = anyfp4.from_pretrained(SPARSE, "cpu", precision)
+        assert model.model.layers[0].mlp.experts.layer.precision == expected
+        assert {values.dtype for values in model.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t: t.pop("model.norm.weight"), "missing, such as model.norm.weight"),
+        (
+            lambda t: t.update({"model.norm.weight": torch.ones(1)}),
+            r"model.norm.weight: it is \[1\]",
+        ),
+        (
+            lambda t: t.pop("model.layers.0.self_attn.q_proj.weight_scale"),
+            "FP8, but has no weight_scale",
+        ),
+        (
+            lambda t: t["model.layers.0.self_attn.q_proj.weight_scale"].fill_(torch.nan),
+            "holds a NaN",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(editable, change, cause):
+    with pytest.raises(anyfp4.CheckpointError, match=cause):
+        anyfp4.from_pretrained(editable("qwen3moe-modelopt-mixed").tensors(change).folder, "cpu")
+
+
+def test_what_cannot_load_says_why(editable, tiny):
+    wider = (
+        editable(SPARSE.name).json(lambda config: config.update(moe_intermediate_size=16)).folder
+    )
+    for folder, cause in (
+        (wider, "experts: it is .* but config.json makes it"),
+        (tiny.plain("qwen3"), "no FP4 layer"),
+        (FIXTURES / "gptoss-original-mxfp4", "transformers has no model for it"),
+        ("/no/such/folder", "is no folder"),
+    ):
+        with pytest.raises(anyfp4.CheckpointError, match=cause):
+            anyfp4.from_pretrained(folder, "cpu")
+    with pytest.raises(ValueError, match="cuda:99"):
+        anyfp4.from_pretrained(SPARSE, "cuda:99")
+
+
+def test_a_hub_id_is_read_from_the_hubs_cache(tmp_path):
+    repository = tmp_path / "models--someone--tiny"
+    shutil.copytree(SPARSE, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    model = anyfp4.from_pretrained("someone/tiny", "cpu", cache_dir=tmp_path, local_files_only=True)
+    assert torch.equal(logits_of(model), logits_of(anyfp4.from_pretrained(SPARSE, "cpu")))
+
+
+@pytest.mark.parametrize(("gpu_name", "runs"), [("sm_120", 1), ("sm_90", 0)])
+def test_native_kernels_are_admitted_once(monkeypatch, tmp_path, gpu_name, runs):
+    program = tmp_path / "anyfp4"
+    program.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    program.chmod(0o755)
+    (tmp_path / "calls").touch()
+    monkeypatch.setattr(_program, "PROGRAM", program)
+    monkeypatch.setattr(_program, "plan", lambda *a, **k: anyfp4.plan(*a, gpu=gpu_name, **k))
+    _program._tune.cache_clear()
+    config = read_config(SPARSE) | {"hidden_size": 4096, "moe_intermediate_size": 4096}
+    folder = write_model(tmp_path / "large", {}, config)
+    (folder / "model.safetensors").unlink()
+    for _ in range(2):
+        _program.admit_native_kernels(folder, "cuda:0", None)
+    assert (tmp_path / "calls").read_text() == runs * "tune --device cuda:0\n"
+
+
+def test_importing_the_package_imports_neither_torch_nor_transformers():
+    check = "import anyfp4, sys; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
