@@ -11,9 +11,11 @@ PACKAGES := cmake g++ ninja-build libcli11-dev libfmt-dev libhwy-dev nlohmann-js
 WITH_PYTHON := -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 # The newest transformers, which whole models are tested on too.
 NEWEST := $(abspath $(VENV))/newest
+VLLM := $(abspath $(VENV))/vllm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 
-.PHONY: run check program package test test-build test-twins test-aarch64 lint format sanitize
+.PHONY: run check program package test test-build test-vllm test-twins test-aarch64
+.PHONY: lint format sanitize
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -58,6 +60,16 @@ test: test-build
 	PYTHONPATH=$(BUILD)/python:$(NEWEST) $(BIN)/pytest tests/python/test_pretrained.py \
 	  tests/python/test_text.py
 
+# vLLM pins its own torch, so it gets its own environment.
+$(VLLM)/ready: $(VENV)/ready tests/vllm/requirements.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VLLM)
+	$(BIN)/uv pip install --quiet --python $(VLLM) -r tests/vllm/requirements.txt \
+	  --override tests/vllm/requirements.txt
+	touch $@
+
+test-vllm: test-build $(VLLM)/ready
+	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM)/bin/pytest tests/vllm
+
 lint: test-build
 	scripts/install-system-packages clang-format clang-tidy
 	clang-format --dry-run --Werror $(SOURCES)
@@ -89,7 +101,7 @@ ARM_CUDA := $(abspath build/aarch64/cuda)
 test-aarch64:
 	dpkg --add-architecture arm64
 	scripts/install-system-packages $(PACKAGES) g++-aarch64-linux-gnu qemu-user python3-pip \
-	  libfmt-dev:arm64 libgmock-dev:arm64 libgtest-dev:arm64 libhwy-dev:arm64
+	  libfmt-dev:arm64 libgmock-dev:arm64 libgomp1:arm64 libgtest-dev:arm64 libhwy-dev:arm64
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --platform manylinux2014_aarch64 \
 	  --target $(ARM_CUDA) 'nvidia-cuda-runtime==13.0.*'
 	cmake --preset aarch64 -DANYFP4_TESTS=ON -DANYFP4_CUDA_LIBRARIES=$(ARM_CUDA)/nvidia/cu13/lib

@@ -10,10 +10,10 @@ target_link_libraries(_native PRIVATE anyfp4)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/anyfp4)
 set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH "$ORIGIN")
-file(MAKE_DIRECTORY ${package})
-file(GLOB sources CONFIGURE_DEPENDS anyfp4/*.py anyfp4/*.pyi)
+set(source_folder ${CMAKE_CURRENT_SOURCE_DIR}/anyfp4)
+file(GLOB_RECURSE sources RELATIVE ${source_folder} CONFIGURE_DEPENDS anyfp4/*.py anyfp4/*.pyi)
 foreach(source IN LISTS sources)
-  configure_file(${source} ${package}/ COPYONLY)
+  configure_file(anyfp4/${source} ${package}/${source} COPYONLY)
 endforeach()
 
 file(CREATE_LINK ../../anyfp4 ${package}/anyfp4 SYMBOLIC)

@@ -41,24 +41,33 @@ HWY_INLINE Vector decode_scales(ScaleCode code, const uint8_t* bytes) {
   return hn::BitCast(Floats(), hn::Max(hn::ShiftLeft<23>(words), hn::Set(Words(), 1U << 22)));
 }
 
+// On Arm, a vector's constructor leaves it unset, even with braces.
+template <size_t kCount>
+HWY_INLINE std::array<Vector, kCount> zeros() {
+  std::array<Vector, kCount> result{};
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kCount; ++i) result[i] = hn::Zero(Floats());
+  return result;
+}
+
 // A multiply-add takes about four cycles, so few tokens need several running sums each.
 template <size_t kTokens>
 struct BlockSums {
   static constexpr size_t kChains = kTokens == 1 ? 4 : kTokens <= 3 ? 2 : 1;
-  std::array<std::array<Vector, kChains>, kTokens> chains{};
+  std::array<Vector, kTokens * kChains> chains;
 
   HWY_INLINE void add(Vector weights, const float* const* x, int first_column, int offset) {
 #pragma GCC unroll 8
     for (size_t token = 0; token < kTokens; ++token) {
-      Vector& sum = chains[token][offset / 2 % kChains];
+      Vector& sum = chains[token * kChains + offset / 2 % kChains];
       sum = hn::MulAdd(weights, hn::Set(Floats(), (x[token] + first_column)[offset]), sum);
     }
   }
 
   HWY_INLINE Vector total(size_t token) const {
-    Vector sum = chains[token][0];
+    Vector sum = chains[token * kChains];
 #pragma GCC unroll 4
-    for (size_t i = 1; i < kChains; ++i) sum = hn::Add(sum, chains[token][i]);
+    for (size_t i = 1; i < kChains; ++i) sum = hn::Add(sum, chains[token * kChains + i]);
     return sum;
   }
 };
@@ -92,9 +101,9 @@ void multiply_tokens(const Packed& weights, int expert, int first_row, int input
   for (int row = 0; row < kStripRows; row += static_cast<int>(hn::Lanes(Floats()))) {
     const uint8_t* line = base + PanelLayout::byte_offset(geometry, first_row + row, 0);
     const uint8_t* scales = base + PanelLayout::scale_offset(geometry, first_row + row, 0);
-    std::array<Vector, kTokens> totals{};
+    auto totals = zeros<kTokens>();
     for (int first = 0; first < inputs; first += geometry.block, scales += kStripRows) {
-      BlockSums<kTokens> sums;
+      BlockSums<kTokens> sums{zeros<kTokens * BlockSums<kTokens>::kChains>()};
       for (int column = first; column < first + geometry.block; column += 16) {
         __builtin_prefetch(line + kPrefetchBytes);
         __builtin_prefetch(line + kPrefetchBytes + PanelLayout::kLineBytes);

@@ -78,7 +78,7 @@ ANYFP4_HOST_DEVICE void route_token(const RouteStep& step, int64_t token, Lanes 
   float total = 0;
   if (step.scoring == Scoring::kSoftmax) {
     for (int e = lanes.index; e < step.experts; e += Lanes::kCount) {
-      largest = fmaxf(largest, biased(e));
+      largest = std::max(largest, biased(e));  // GCC 12 for Arm crashes on fmaxf here.
     }
     largest = lanes.largest(largest);
     for (int e = lanes.index; e < step.experts; e += Lanes::kCount) {

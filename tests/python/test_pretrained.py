@@ -10,7 +10,14 @@ import pytest
 import torch
 from anyfp4 import _program
 from conftest import FIXTURES, cli_json
-from tiny_models import ARCHITECTURES, dequantize, read_config, read_tensors, write_model
+from tiny_models import (
+    ARCHITECTURES,
+    dequantize,
+    read_config,
+    read_tensors,
+    write_gpt_oss,
+    write_model,
+)
 from transformers import AutoModelForCausalLM
 
 TOKENS = torch.randint(3, 128, (2, 12), generator=torch.Generator().manual_seed(1))
@@ -57,38 +64,18 @@ def test_each_architecture_from_our_mxfp4(tiny, name, device, tmp_path):
 
 
 def test_gpt_oss_in_its_own_dialect_and_in_ours(tiny, device, tmp_path):
-    """No CPU program writes its dialect, so our MXFP4 bytes go under its names."""
     cli_json("quantize", tiny.plain("gpt-oss"), tmp_path / "ours", "--format", "mxfp4")
-    ours, tensors = read_tensors(tmp_path / "ours"), read_tensors(tiny.plain("gpt-oss"))
-    tensors |= {
-        k: v
-        for k, v in read_tensors(dequantize(tmp_path / "ours", tmp_path / "attention")).items()
-        if "self_attn" in k
-    }
-    for key in [key for key in tensors if key.endswith("_proj")]:
-        prefix, _, fused = key.rpartition(".")
-        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
-        blocks, scales = (
-            torch.stack(
-                [
-                    torch.stack([ours[f"{prefix}.{e}.{part}.{suffix}"] for part in parts], 1)
-                    for e in range(4)
-                ]
-            ).flatten(1, 2)
-            for suffix in ("weight_packed", "weight_scale")
-        )
-        original = tensors.pop(key)
-        tensors |= {f"{key}_blocks": blocks.unflatten(-1, (-1, 16)), f"{key}_scales": scales}
-    config = read_config(tiny.plain("gpt-oss")) | {"quantization_config": {"quant_method": "mxfp4"}}
-    official = write_model(tmp_path / "official", tensors, config)
+    official = write_gpt_oss(tmp_path / "official", tiny.plain("gpt-oss"), tmp_path / "ours")
     plain = dequantize(official, tmp_path / "plain")
+    key = "model.layers.1.mlp.experts.gate_up_proj"
+    original = read_tensors(tiny.plain("gpt-oss"))[key]
     assert (read_tensors(plain)[key] - original).norm() < 0.125 * original.norm()
     for folder in (official, tmp_path / "ours"):
         expect_dequantized_logits(folder, plain, device)
 
 
 def test_deepseek_v4_in_its_own_dialect(tiny, device, tmp_path):
-    """Likewise, with FP8 attention."""
+    """No CPU program writes it, so our MXFP4 bytes go under its names, beside FP8 attention."""
     cli_json("quantize", tiny.plain("deepseek-v4"), tmp_path / "ours", "--format", "mxfp4")
     ours, tensors = read_tensors(tmp_path / "ours"), read_tensors(tiny.plain("deepseek-v4"))
     for key in list(tensors):
@@ -201,7 +188,7 @@ def test_native_kernels_are_admitted_once(monkeypatch, tmp_path, gpu_name, runs)
     (tmp_path / "calls").touch()
     monkeypatch.setattr(_program, "PROGRAM", program)
     monkeypatch.setattr(_program, "plan", lambda *a, **k: anyfp4.plan(*a, gpu=gpu_name, **k))
-    _program._tune.cache_clear()
+    monkeypatch.setattr(_program, "_tuned", set())
     config = read_config(SPARSE) | {"hidden_size": 4096, "moe_intermediate_size": 4096}
     folder = write_model(tmp_path / "large", {}, config)
     (folder / "model.safetensors").unlink()

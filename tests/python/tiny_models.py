@@ -80,9 +80,9 @@ def read_config(folder):
     return json.loads((Path(folder) / "config.json").read_text())
 
 
-def write_16_bit(folder, name):
+def write_16_bit(folder, name, **changes):
     kind, sizes = DEEPSEEK_V4 if name == "deepseek-v4" else ARCHITECTURES[name]
-    sizes = {key: value for key, value in (COMMON | sizes).items() if value is not None}
+    sizes = {key: value for key, value in (COMMON | sizes | changes).items() if value is not None}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **sizes), dtype=torch.bfloat16
@@ -95,6 +95,7 @@ def write_16_bit(folder, name):
         if key.endswith("correction_bias"):
             values.data = torch.rand(values.shape)  # in FP32, as published
     model.save_pretrained(folder)
+    return folder
 
 
 def write_with_modelopt(folder, source, preset):
@@ -177,4 +178,24 @@ def dequantize(source, folder):
             tensors[key] = values.float() if values.is_floating_point() else values
     config = read_config(source)
     config.pop("quantization_config", None)
+    return write_model(folder, tensors, config)
+
+
+def write_gpt_oss(folder, plain, mxfp4):
+    """No CPU program writes its dialect, so our MXFP4 bytes go under its names."""
+    ours, tensors = read_tensors(mxfp4), read_tensors(plain)
+    dequantized = read_tensors(dequantize(mxfp4, folder))
+    tensors |= {key: values for key, values in dequantized.items() if "self_attn" in key}
+
+    def stack(prefix, parts, suffix):
+        experts = [[ours[f"{prefix}.{e}.{part}.{suffix}"] for part in parts] for e in range(4)]
+        return torch.stack([torch.stack(own, 1) for own in experts]).flatten(1, 2)
+
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        prefix, _, fused = key.rpartition(".")
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+        del tensors[key]
+        tensors[f"{key}_blocks"] = stack(prefix, parts, "weight_packed").unflatten(-1, (-1, 16))
+        tensors[f"{key}_scales"] = stack(prefix, parts, "weight_scale")
+    config = read_config(plain) | {"quantization_config": {"quant_method": "mxfp4"}}
     return write_model(folder, tensors, config)

@@ -1,0 +1,84 @@
+"""vLLM's linear layers on our kernels."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from .. import layers, nn
+from .loading import Scheme, Stored
+
+
+def _parts_of(shard: str | int | tuple[int, ...] | None) -> Any:
+    """None stands for a tensor that the checkpoint stores fused."""
+    if shard is None:
+        return slice(None)
+    if isinstance(shard, str):
+        return "qkv".index(shard)
+    return shard if isinstance(shard, int) else list(shard)
+
+
+class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
+    """vLLM splits the rows among ranks, and we split the columns.
+
+    Where a rank's columns start or end inside a scale block, it takes the whole block, and pads
+    its input with zeros for the columns that are its neighbour's.
+    """
+
+    def __init__(self, scheme: Scheme, layer: Any, prefix: str) -> None:
+        self._stored = Stored(scheme, layer, prefix)
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        *_: object,
+        **options: Any,
+    ) -> None:
+        stored, block = self._stored, self._stored.scheme.block
+        if input_size % block != 0:
+            raise stored.error(f"it is declared FP4, but has {input_size} inputs")
+        split = input_size_per_partition != input_size
+        start = layer.tp_rank * input_size_per_partition if split else 0
+        end = start + input_size_per_partition
+        self._padding = (start % block, -end % block)
+        first, last = start - start % block, end + -end % block
+        self._rows = [slice(*own) for own in pairwise([0, *accumulate(output_partition_sizes)])]
+
+        def own_columns(parameter: Any, tensor: torch.Tensor) -> torch.Tensor:
+            step = (last - first) // parameter.shape[-1]
+            if tensor.shape[-1] * step != input_size:
+                raise stored.error(
+                    f"a tensor of {list(tensor.shape)} isn't for {input_size} inputs"
+                )
+            return tensor[..., first // step : last // step]
+
+        def load_matrix(parameter: Any, tensor: torch.Tensor, *shard: Any, **named: Any) -> None:
+            options["weight_loader"](parameter, own_columns(parameter, tensor), *shard, **named)
+
+        def load_scale(parameter: Any, tensor: torch.Tensor, shard_id: Any = None) -> None:
+            values = own_columns(parameter, tensor) if parameter.ndim == 2 else tensor.reshape(())
+            parameter.data[_parts_of(shard_id)] = values.to(parameter)
+
+        stored.add_matrix((sum(output_partition_sizes), last - first), load_matrix)
+        stored.add_scales((len(self._rows),), last - first, load_scale)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        layer.anyfp4 = self._stored.pack(nn.Linear, self._make, top_k=1)
+        self._stored.release()
+
+    def _make(self, precision: str, device: str) -> layers.Linear:
+        # Latent attention reads this weight by multiplying the identity, which must not be rounded.
+        if self._stored.prefix.endswith("kv_b_proj"):
+            precision = "a16"
+        parts = [self._stored.weight(rows, part) for part, rows in enumerate(self._rows)]
+        return layers.Linear(parts, precision, device)
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if any(self._padding):
+            x = torch.nn.functional.pad(x, self._padding)
+        y = layer.anyfp4(x)
+        return y if bias is None else y + bias

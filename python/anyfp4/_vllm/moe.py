@@ -1,0 +1,139 @@
+"""vLLM's routed experts on our kernels. It routes, adds shared experts and sums over ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+from .. import layers, nn
+from .._native import CheckpointError
+from .loading import Scheme, Stored
+
+
+def _activation_of(moe: Any) -> dict[str, Any] | None:
+    """The options of `anyfp4.MoE`, or None if we have no such activation."""
+    name, limit, offset = moe.activation.value, moe.swiglu_limit, moe.swiglu_beta or 0
+    if name == "silu":
+        return {"activation": "swiglu", "limit": limit}
+    if name == "swigluoai":
+        return {"activation": "gpt_oss", "alpha": moe.swiglu_alpha, "limit": limit}
+    if name == "swigluoai_uninterleave" and offset in (0, 1):
+        kind = "gpt_oss" if offset else "swiglu"
+        return {"activation": kind, "alpha": moe.swiglu_alpha or 1, "limit": limit}
+    if name == "situ" and moe.activation_situ_linear_beta:
+        betas = {"beta": moe.activation_situ_beta, "linear_beta": moe.activation_situ_linear_beta}
+        return {"activation": "situ", **betas}
+    kind = {"gelu_tanh": "geglu", "relu2_no_mul": "relu2"}.get(name, "")
+    return {"activation": kind} if kind else None
+
+
+class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
+    """Tensor-parallel ranks get whole scale blocks of each expert, so the last get fewer, or none.
+
+    vLLM's gpt-oss model deals them in the same way, before its tensors reach us.
+    """
+
+    def __init__(self, scheme: Scheme, layer: Any, prefix: str) -> None:
+        super().__init__(layer.moe_config)
+        self._first = Stored(scheme, layer, prefix, "w13_")
+        self._down = Stored(scheme, layer, prefix, "w2_")
+        activation = _activation_of(self.moe)
+        if activation is None:
+            name = self.moe.activation.value
+            raise ValueError(f"--quantization anyfp4 doesn't support the activation {name}")
+        self._activation = activation
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def create_weights(self, layer: Any, num_experts: int, hidden_size: int, **_: object) -> None:
+        whole, block = self.moe.intermediate_size, self._first.scheme.block
+        if whole % block != 0 or hidden_size % block != 0:
+            raise self._first.error(f"it is declared FP4, but is {hidden_size} x {whole}")
+        share = -(-whole // (block * self.moe.tp_size)) * block
+        self._start = min(self.moe.tp_rank * share, whole)
+        width = self._width = min(share, whole - self._start)
+        parts = 2 if self.moe.is_act_and_mul else 1
+
+        def loader(axis: int | None) -> Callable[..., bool]:
+            return partial(self._load, layer, axis)
+
+        self._first.add_matrix((num_experts, parts * width, hidden_size), loader(0))
+        self._first.add_scales((num_experts, parts), hidden_size, loader(None))
+        self._down.add_matrix((num_experts, hidden_size, width), loader(-1))
+        self._down.add_scales((num_experts, 1), width, loader(-1))
+        if self.moe.has_bias:
+            self._first.add("bias", torch.zeros(num_experts, parts * width), loader(0))
+            self._down.add("bias", torch.zeros(num_experts, hidden_size), loader(None))
+
+    def _load(
+        self,
+        layer: Any,
+        axis: int | None,
+        parameter: Any,
+        tensor: torch.Tensor,
+        weight_name: str,
+        shard_id: str | None,
+        expert_id: int | None,
+        return_success: bool = False,
+    ) -> bool:
+        """`axis` is the tensor's along the intermediate size. With no `shard_id`, the tensor is
+        this rank's share of all its experts."""
+        target = parameter.data
+        if shard_id is not None:
+            if tensor.ndim == 3:
+                raise ValueError("--quantization anyfp4 doesn't support Llama-4's stacked experts")
+            expert = layer._map_global_expert_id_to_local_expert_id(expert_id)
+            if expert < 0:
+                return False
+            target = target[expert]
+            if shard_id != "w2" and self.moe.is_act_and_mul:
+                target = target.tensor_split(2)[shard_id == "w3"]
+            if axis is not None and tensor.numel() > 1:
+                size, whole = tensor.shape[axis], self.moe.intermediate_size
+                tensor = tensor.narrow(
+                    axis, self._start * size // whole, self._width * size // whole
+                )
+        if tensor.squeeze().shape != target.squeeze().shape:
+            cause = f"a tensor of {list(tensor.shape)} doesn't fit its {list(target.shape)}"
+            raise CheckpointError(f"{weight_name}: {cause}")
+        target.copy_(tensor.reshape(target.shape))
+        return True
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self._width > 0:
+            layer.anyfp4 = self._first.pack(nn.MoE, partial(self._make, layer), layer.top_k)
+        self._first.release()
+        self._down.release()
+
+    def _make(self, layer: Any, precision: str, device: str) -> layers.MoE:
+        if not self.moe.is_act_and_mul:
+            parts = [slice(None)]
+        elif self.moe.activation.value == "swigluoai":
+            parts = [slice(0, None, 2), slice(1, None, 2)]
+        else:
+            parts = [slice(self._width), slice(self._width, None)]
+        biased = self.moe.has_bias
+        *gate, up = (self._first.weight(rows, part, biased) for part, rows in enumerate(parts))
+        return layers.MoE(
+            gate[0] if gate else None,
+            up,
+            self._down.weight(slice(None), 0, biased and self.moe.tp_rank == 0),
+            precision=precision,
+            device=device,
+            expert_map=layer.expert_map,
+            weights_on_input=layer.apply_router_weight_on_input,
+            **self._activation,
+        )
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        **_: object,
+    ) -> torch.Tensor:
+        return layer.anyfp4(x, topk_ids, topk_weights) if self._width > 0 else torch.zeros_like(x)

@@ -1,0 +1,122 @@
+"""Runs vLLM in child processes, one for each rank, which fork from one that has imported it."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import socket
+import traceback
+
+from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig
+from vllm.model_executor.model_loader import base_loader
+
+# Ranks that vLLM didn't start would name their shared memory alike in every test, so they use gloo.
+CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
+# vLLM's own kernels have no ungated experts on a CPU, so it would refuse them for ours too.
+_check_experts = FusedMoEConfig.__post_init__
+
+
+def _allow_ungated_experts(config):
+    with contextlib.suppress(NotImplementedError):
+        _check_experts(config)
+
+
+FusedMoEConfig.__post_init__ = _allow_ungated_experts
+
+for module in ("vllm.v1.worker.cpu_worker", "anyfp4._vllm.dialects"):
+    importlib.import_module(module)
+
+# Given only a name, vLLM would start another Python to look at the class.
+for module, name in (
+    ("qwen3", "Qwen3ForCausalLM"),
+    ("qwen3_moe", "Qwen3MoeForCausalLM"),
+    ("gpt_oss", "GptOssForCausalLM"),
+    ("llama", "LlamaForCausalLM"),
+    ("nemotron_h", "NemotronHForCausalLM"),
+    ("deepseek_v2", "DeepseekV3ForCausalLM"),
+    ("qwen3_next", "Qwen3NextForCausalLM"),
+):
+    model = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
+    ModelRegistry.register_model(name, model)
+
+PROMPT = [(37 * i + 11) % 125 + 3 for i in range(24)]
+OPTIONS = {
+    "quantization": "anyfp4",
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "reasoning_parser": None,
+    "max_model_len": 64,
+    "max_logprobs": -1,
+    "kv_cache_memory_bytes": 1 << 24,
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _log_probabilities(llm):
+    asked = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
+    (output,) = llm.generate({"prompt_token_ids": PROMPT}, asked, use_tqdm=False)
+    rows = [[row[token].logprob for token in sorted(row)] for row in output.prompt_logprobs[1:]]
+    ours = [(name, own) for name, own in _modules(llm) if name.endswith(".anyfp4")]
+    return rows, {name: own.layer.precision for name, own in ours}
+
+
+def _methods(llm):
+    return {name: type(getattr(own, "quant_method", 0)).__name__ for name, own in _modules(llm)}
+
+
+def _modules(llm):
+    return llm.apply_model(lambda model: list(model.named_modules()))[0]
+
+
+def _rank(pipe, job, folder, options, environment):
+    os.environ.update(environment)
+    if job is _methods:  # Some of vLLM's own can't prepare their weights on a CPU.
+        base_loader.process_weights_after_loading = lambda *_: None
+    try:
+        pipe.send(job(LLM(str(folder), **OPTIONS | options)))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
+    os._exit(0)
+
+
+def methods(folder, **options):
+    """The class that runs each layer."""
+    return run(folder, job=_methods, **options)
+
+
+def run(folder, ranks=1, environment=None, job=_log_probabilities, **options):
+    """Every token's log-probability after each of the prompt's, and our layers' precisions."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    if ranks > 1:
+        options |= {
+            "tensor_parallel_size": ranks,
+            "distributed_executor_backend": "external_launcher",
+        }
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    children = []
+    for rank in range(ranks):
+        own = group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (environment or {})
+        ours, theirs = context.Pipe()
+        child = context.Process(target=_rank, args=(theirs, job, folder, options, own))
+        child.start()
+        theirs.close()
+        children.append((child, ours))
+    try:
+        for _, pipe in reversed(children):
+            assert pipe.poll(300), "vLLM hangs"
+            if isinstance(result := pipe.recv(), Exception):
+                raise result
+        return result
+    finally:
+        for child, _ in children:
+            child.kill()
