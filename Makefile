@@ -15,7 +15,7 @@ VLLM := $(abspath $(VENV))/vllm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 
 .PHONY: run check program package test test-build test-vllm test-twins test-aarch64
-.PHONY: lint format sanitize
+.PHONY: lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -48,6 +48,14 @@ package: $(VENV)/ready-to-run
 	scripts/install-system-packages $(PACKAGES)
 	cmake --preset $(PRESET) $(WITH_PYTHON)
 	cmake --build --preset $(PRESET) -j $(JOBS) --target anyfp4_cli _native
+
+# The wheel is built from the sdist. auditwheel then adds the system libraries that it uses.
+dist: $(VENV)/ready
+	scripts/install-system-packages $(PACKAGES) patchelf
+	rm -rf build/dist dist
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --outdir build/dist
+	$(BIN)/auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
 
 test-build: $(VENV)/ready
 	scripts/install-system-packages $(PACKAGES) libgmock-dev libgtest-dev
@@ -95,6 +103,16 @@ sanitize: test-build
 	  ANYFP4_TWIN=$$twin compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    $(BUILD)/tests/anyfp4_tests --gtest_filter='*SmallLayers*/cuda' || exit; \
 	done; done
+
+READERS ?= safetensors config profile
+SECONDS_EACH ?= 600
+fuzz:
+	scripts/install-system-packages $(PACKAGES) clang libclang-rt-dev libomp-dev
+	cmake --preset fuzz
+	cmake --build --preset fuzz -j $(JOBS)
+	for reader in $(READERS); do \
+	  $(PYTHON) tests/fuzz/run.py build/fuzz/tests/fuzz/anyfp4_fuzz $$reader $(SECONDS_EACH) || exit; \
+	done
 
 # Needs Debian. nvcc is the host's, and NVIDIA's wheel has the runtime for Arm.
 ARM_CUDA := $(abspath build/aarch64/cuda)

@@ -8,6 +8,7 @@ add_library(anyfp4_core STATIC
   checkpoint/dialects.cpp
   checkpoint/files.cpp
   checkpoint/gpt_oss.cpp
+  checkpoint/json_stream.cpp
   checkpoint/modelopt.cpp
   checkpoint/safetensors.cpp
   checkpoint/scanner.cpp
@@ -60,7 +61,7 @@ add_custom_command(OUTPUT build_id.cpp DEPENDS ${all_sources} VERBATIM
 # What users link. The version script also hides the static CUDA runtime and C++ templates.
 add_library(anyfp4 SHARED api.cpp)
 add_library(anyfp4::anyfp4 ALIAS anyfp4)
-target_include_directories(anyfp4 PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(anyfp4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(anyfp4 PRIVATE anyfp4_core)
 target_link_options(anyfp4 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 

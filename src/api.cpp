@@ -140,17 +140,24 @@ MoeOptions to_moe_options(const anyfp4_moe_options* pointer) {
   return options;
 }
 
-void create(LayerSpec spec, const anyfp4_layer_options* pointer, const Checkpoint* source,
-            anyfp4_layer** layer) {
-  *non_null(layer, "layer") = nullptr;
+// A call that fails leaves its handle null.
+template <typename Handle, typename Make>
+anyfp4_status creating(Handle** handle, const char* name, Make make) noexcept {
+  return guarded([&] {
+    *non_null(handle, name) = nullptr;
+    *handle = new Handle{make()};
+  });
+}
+
+Layer make_layer(LayerSpec spec, const anyfp4_layer_options* pointer,
+                 const Checkpoint* source = nullptr) {
   const anyfp4_layer_options options = read_struct(pointer, "anyfp4_layer_options");
   spec.precision =
       parse_optional<Precision>("precision", options.precision).value_or(spec.precision);
   spec.workspace_limit = options.workspace_limit;
   const auto layout = parse_optional<Layout>("layout", options.layout);
   const Backend& backend = find_backend(text_or_empty(options.device));
-  *layer = new anyfp4_layer{source != nullptr ? source->load(spec, backend, layout)
-                                              : Layer(spec, backend, layout)};
+  return source != nullptr ? source->load(spec, backend, layout) : Layer(spec, backend, layout);
 }
 
 Call to_call(const anyfp4_call* pointer) {
@@ -189,24 +196,24 @@ const char* anyfp4_last_error() { return last_error.c_str(); }
 
 anyfp4_status anyfp4_linear_create(const anyfp4_weight* const* weights, size_t count,
                                    const anyfp4_layer_options* options, anyfp4_layer** layer) {
-  return guarded([&] {
+  return creating(layer, "layer", [&] {
     LayerSpec spec;
     for (size_t i = 0; i < count; ++i) {
       spec.parts.push_back(to_weight(non_null(weights, "weights")[i],
                                      count > 1 ? fmt::format("weight {}", i) : "weight"));
     }
-    create(std::move(spec), options, nullptr, layer);
+    return make_layer(std::move(spec), options);
   });
 }
 
 anyfp4_status anyfp4_moe_create(const anyfp4_weight* gate, const anyfp4_weight* up,
                                 const anyfp4_weight* down, const anyfp4_moe_options* moe_options,
                                 const anyfp4_layer_options* options, anyfp4_layer** layer) {
-  return guarded([&] {
+  return creating(layer, "layer", [&] {
     LayerSpec spec{.down = to_weight(down, "down"), .moe = to_moe_options(moe_options)};
     if (gate != nullptr) spec.parts.push_back(to_weight(gate, "gate"));
     spec.parts.push_back(to_weight(up, "up"));
-    create(std::move(spec), options, nullptr, layer);
+    return make_layer(std::move(spec), options);
   });
 }
 
@@ -284,10 +291,7 @@ anyfp4_status anyfp4_route(const anyfp4_route_call* call) {
 }
 
 anyfp4_status anyfp4_checkpoint_open(const char* folder, anyfp4_checkpoint** checkpoint) {
-  return guarded([&] {
-    *non_null(checkpoint, "checkpoint") = nullptr;
-    *checkpoint = new anyfp4_checkpoint{Checkpoint(non_null(folder, "folder"))};
-  });
+  return creating(checkpoint, "checkpoint", [&] { return Checkpoint(non_null(folder, "folder")); });
 }
 
 void anyfp4_checkpoint_close(anyfp4_checkpoint* checkpoint) { delete checkpoint; }
@@ -304,21 +308,21 @@ anyfp4_status anyfp4_checkpoint_describe(const anyfp4_checkpoint* checkpoint, co
 anyfp4_status anyfp4_checkpoint_linear(const anyfp4_checkpoint* checkpoint,
                                        const char* const* names, size_t count,
                                        const anyfp4_layer_options* options, anyfp4_layer** layer) {
-  return guarded([&] {
+  return creating(layer, "layer", [&] {
     const Checkpoint& own = non_null(checkpoint, "checkpoint")->checkpoint;
     std::vector<std::string> modules;
     for (size_t i = 0; i < count; ++i) {
       modules.emplace_back(non_null(non_null(names, "names")[i], "a name"));
     }
-    create(own.linear(modules), options, &own, layer);
+    return make_layer(own.linear(modules), options, &own);
   });
 }
 
 anyfp4_status anyfp4_checkpoint_moe(const anyfp4_checkpoint* checkpoint, const char* name,
                                     const anyfp4_layer_options* options, anyfp4_layer** layer) {
-  return guarded([&] {
+  return creating(layer, "layer", [&] {
     const Checkpoint& own = non_null(checkpoint, "checkpoint")->checkpoint;
-    create(own.moe(non_null(name, "name")), options, &own, layer);
+    return make_layer(own.moe(non_null(name, "name")), options, &own);
   });
 }
 

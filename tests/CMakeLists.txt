@@ -9,8 +9,10 @@ add_executable(anyfp4_tests
   full_size_test.cpp
   hopper_test.cpp
   memory_test.cpp
+  misuse_test.cpp
   planner_test.cpp
   profile_test.cpp
+  random_test.cpp
   routing_test.cpp
   scales_test.cpp
   schedule_test.cpp
@@ -18,6 +20,7 @@ add_executable(anyfp4_tests
   streams_test.cpp
   tune_test.cpp)
 target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_harness GTest::gmock_main)
+target_compile_definitions(anyfp4_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 set_target_properties(anyfp4_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 if(ANYFP4_WITH_CUDA)
   target_sources(anyfp4_tests PRIVATE faults.cu neighbours.cu)

@@ -49,6 +49,32 @@ TEST_P(DeviceTest, I2LoadingTakesLittleMoreThanTheFile) {
   }
 }
 
+TEST_P(DeviceTest, I2MemoryDoesNotGrowOverManyCalls) {
+  const Layer layer(tagged(4), backend());
+  const Trial trial(layer, repeat(tagged(4), {.ids = {3}, .weights = {1}}, 1, Dtype::kBf16));
+  // A driver takes memory once for a queue that runs full.
+  for (int call = 0; call < 10'000; ++call) layer.run(trial.call());
+  trial.output();
+  const double before = bytes_in_use(on_gpu());
+  for (int call = 0; call < 100'000; ++call) layer.run(trial.call());
+  expect_values(trial.output(), 32, Dtype::kBf16, {4});
+  EXPECT_LT(bytes_in_use(on_gpu()) - before, 100'000) << "a byte or more for each call";
+}
+
+TEST_P(DeviceTest, RunningOutOfMemoryLeavesTheDeviceUsable) {
+  try {
+    backend().allocate(size_t{1} << 60);
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.status(), ANYFP4_OUT_OF_MEMORY);
+  } catch (const std::bad_alloc&) {
+    EXPECT_FALSE(on_gpu());
+  }
+  const Layer layer(tagged(4), backend());
+  const Trial trial(layer, repeat(tagged(4), {.ids = {3}, .weights = {1}}, 1, Dtype::kBf16));
+  expect_values(run(layer, trial), 32, Dtype::kBf16, {4});
+}
+
 TEST(Memory, PackingAddsUnderFivePercentToPublishedShapes) {
   for (const auto& [rows, columns] : {std::pair{4096, 4096},
                                       {57344, 8192},

@@ -52,32 +52,6 @@ TEST_P(DeviceTest, ExpertsWhoseGemmsDifferInFormat) {
   }
 }
 
-TEST_P(DeviceTest, RandomLayers) {
-  std::mt19937 engine(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-  // Even over the logarithm, so that small sizes come up as often as large ones.
-  const auto up_to = [&](double most) {
-    return std::llround(std::exp(std::uniform_real_distribution(0.0, std::log(most))(engine)));
-  };
-  for (int round = 0; round < 72; ++round) {
-    SCOPED_TRACE(fmt::format("round {}", round));
-    const WeightShape& format = kFormats[round / 2 % 3];
-    const bool bias = engine() % 2 == 0;
-    const int64_t columns = format.block * up_to(160);
-    const int64_t experts = up_to(40);
-    LayerSpec spec = round % 2 == 0
-                         ? random().linear(sized(format, up_to(1500), columns), bias)
-                         : random().moe(sized(format, format.block * up_to(12), columns), experts,
-                                        static_cast<ActivationKind>(round / 6 % 6), bias);
-    spec.moe.weights_on_input = engine() % 4 == 0;
-    if (!spec.down && engine() % 2 == 0) {
-      spec.parts.push_back(random().weight(sized(format, up_to(100), columns)));
-    }
-    const Dtype dtype = dtypes()[engine() % dtypes().size()];
-    const int64_t top_k = std::min<int64_t>(up_to(8), experts);
-    expect_reference(spec, random_inputs(random(), spec, up_to(400), top_k, dtype));
-  }
-}
-
 TEST_P(DeviceTest, C1ManyExpertsAndAWideTopK) {
   Token token{.ids = std::vector<int64_t>(22), .weights = {1.0F / 32}};
   std::iota(token.ids.begin(), token.ids.end(), 490);

@@ -6,7 +6,10 @@
  *    field's default. Later releases only append fields.
  *  - A string that the library returns through a `const char**` is valid until the same thread's
  *    next call into the library.
- *  - Layers and checkpoints never change once made, so threads may share them.
+ *  - A call that fails leaves its handle null, leaks nothing and leaves the device usable.
+ *  - Any function may be called from any thread, at the same time as any other. Layers and
+ *    checkpoints never change once made, so threads may share them. Calls that overlap need their
+ *    own outputs and workspaces, and nothing may be destroyed while a call uses it.
  */
 #ifndef ANYFP4_ANYFP4_H_
 #define ANYFP4_ANYFP4_H_

@@ -96,7 +96,7 @@ class AnyFp4Quantizer(HfQuantizer):  # type: ignore[misc]
         }
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
-        # Beside a quantizer, transformers takes tensors of any shape.
+        # Beside a quantizer, transformers 5.17 takes tensors of any shape.
         for key, value in model.state_dict().items():
             self._require_shape(key, list(value.shape), list(self._shapes[key]))
         weights = {

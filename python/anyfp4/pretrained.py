@@ -68,12 +68,17 @@ def load(model: str | PathLike[str], device: object, precision: str | None, **op
         own.quantization_config = AnyFp4Config(str(folder), str(where), precision).to_dict()
         if checkpoint.layers.get("lm_head", {}).get("op") == "linear":
             own.tie_word_embeddings = False
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     loaded, report = AutoModelForCausalLM.from_pretrained(
-        folder, config=config, output_loading_info=True, trust_remote_code=False, **options
+        folder, config=config, trust_remote_code=False, **options
     )
     # transformers would go on with random weights.
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(
             f"{folder}: {len(missing)} tensor(s) are missing, such as {missing[0]}"
+        )
+    for key, found, expected in sorted(report["mismatched_keys"]):
+        raise CheckpointError(
+            f"{folder}: {key}: it is {list(found)}, but config.json makes it {list(expected)}"
         )
     return loaded.requires_grad_(False).to(where)

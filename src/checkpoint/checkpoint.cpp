@@ -84,6 +84,7 @@ void Checkpoint::list_other_layers(const Scanner& scanner) {
 }
 
 void Checkpoint::list_fp4_layers() {
+  int64_t room = std::ssize(modules_);  // There can't be more experts than modules.
   for (const auto& [name, module] : modules_) {
     const auto expert = parse_expert_name(name);
     if (!expert) {
@@ -93,11 +94,14 @@ void Checkpoint::list_fp4_layers() {
                          .scales_input = module.pre_quant_scale.tensor != nullptr});
       continue;
     }
-    if (expert->expert >= std::ssize(modules_)) {
-      refuse(*module.origin, "the experts before number {} are missing", expert->expert);
-    }
     std::vector<Expert>& experts = experts_[expert->container];
-    experts.resize(std::max<size_t>(experts.size(), expert->expert + 1));
+    if (const int64_t more = expert->expert - std::ssize(experts); more >= 0) {
+      if (more >= room) {
+        refuse(*module.origin, "the experts before number {} are missing", expert->expert);
+      }
+      room -= more + 1;
+      experts.resize(expert->expert + 1);
+    }
     std::string& place = experts[expert->expert][role_of(expert->projection, *module.origin)];
     if (!place.empty()) refuse(*module.origin, "{} is the same projection", place);
     place = name;

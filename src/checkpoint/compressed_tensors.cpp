@@ -19,7 +19,9 @@ class Target {
     require(text_.size() <= kLongestRegexText, "a pattern is over {} characters long",
             kLongestRegexText);
     try {
-      regex_ = std::regex(text_.substr(3));
+      // With libstdc++'s usual backtracking, a short pattern could take years.
+      regex_ =
+          std::regex(text_.substr(3), std::regex::ECMAScript | std::regex_constants::__polynomial);
     } catch (const std::regex_error& error) {
       fail(ANYFP4_INVALID_ARGUMENT, "the pattern '{}' is not understood: {}", text_, error.what());
     }

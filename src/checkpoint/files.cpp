@@ -4,13 +4,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <system_error>
+
+#include "checkpoint/limits.h"
 
 namespace anyfp4::core {
 namespace {
-
-// Copying and printing JSON recurse.
-constexpr int kDeepestNesting = 64;
 
 // Python's json module writes NaN and Infinity, which JSON lacks, and published configs have them
 // (Mamba's time_step_limit). None of our keys can be either, so they become zeros.
@@ -41,11 +41,19 @@ std::string without_python_floats(std::string_view original, const std::filesyst
 
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
+void refuse_for(const std::filesystem::path& file, const std::string& cause) {
+  // A parser's message quotes the bytes that it stopped at.
+  const Json message = file.string() + ": " + cause;
+  throw Error(ANYFP4_BAD_CHECKPOINT,
+              Json::parse(message.dump(-1, ' ', false, Json::error_handler_t::replace)));
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path, size_t most_bytes) : path_(path) {
   std::error_code error;
   size_ = std::filesystem::file_size(path, error);
   if (error) refuse(path, "can't be read: {}", error.message());
   if (size_ == 0) refuse(path, "the file is empty");
+  if (size_ > most_bytes) refuse(path, "it has {} bytes, and the limit is {}", size_, most_bytes);
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   void* data =
       descriptor < 0 ? MAP_FAILED : mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
@@ -59,14 +67,17 @@ MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
   }
 }
 
-Json parse_json(std::string_view text, const std::filesystem::path& file) {
+Json read_json(const std::filesystem::path& file) {
+  const MappedFile mapped(file, kMostConfigBytes);
+  const std::string_view text = mapped.bytes();
+  // Every value but the first follows one of these.
+  const auto starts_value = [](char c) { return c == ',' || c == '[' || c == '{'; };
+  if (std::count_if(text.begin(), text.end(), starts_value) > kMostConfigValues) {
+    refuse(file, "it has over {} values", kMostConfigValues);
+  }
   Json json = blaming(file, [&] { return Json::parse(without_python_floats(text, file)); });
   if (!json.is_object()) refuse(file, "expected a JSON object, but found {}", json.type_name());
   return json;
-}
-
-Json read_json(const std::filesystem::path& file) {
-  return parse_json(MappedFile(file).bytes(), file);
 }
 
 const Json& member(const Json& object, std::string_view key) {

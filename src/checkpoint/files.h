@@ -12,12 +12,13 @@ namespace anyfp4::core {
 
 using Json = nlohmann::json;
 
-// The message starts with the file, and then names the tensor or key.
+// The message starts with the file, and then names the tensor or key. It is always valid UTF-8.
+[[noreturn]] void refuse_for(const std::filesystem::path& file, const std::string& cause);
+
 template <typename... Args>
 [[noreturn]] void refuse(const std::filesystem::path& file, fmt::format_string<Args...> text,
                          Args&&... args) {
-  fail(ANYFP4_BAD_CHECKPOINT, "{}: {}", file.string(),
-       fmt::format(text, std::forward<Args>(args)...));
+  refuse_for(file, fmt::format(text, std::forward<Args>(args)...));
 }
 
 // Runs `read`, and blames `file` if what it found makes no sense as JSON or as an argument.
@@ -25,6 +26,8 @@ template <typename Reader>
 auto blaming(const std::filesystem::path& file, Reader read) {
   try {
     return read();
+  } catch (const Json::parse_error& error) {
+    refuse(file, "this is not JSON in UTF-8: {:.300}", error.what());
   } catch (const Json::exception& error) {
     refuse(file, "{}", error.what());
   } catch (const Error& error) {
@@ -35,7 +38,7 @@ auto blaming(const std::filesystem::path& file, Reader read) {
 
 class MappedFile {
  public:
-  explicit MappedFile(const std::filesystem::path& path);
+  explicit MappedFile(const std::filesystem::path& path, size_t most_bytes = SIZE_MAX);
 
   const std::filesystem::path& path() const { return path_; }
   std::string_view bytes() const { return {data_.get(), size_}; }
@@ -46,8 +49,7 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-// The text must hold an object.
-Json parse_json(std::string_view text, const std::filesystem::path& file);
+// A config file, which must hold an object.
 Json read_json(const std::filesystem::path& file);
 
 // The member, or a null if it is missing or `object` isn't one.

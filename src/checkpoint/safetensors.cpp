@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <set>
 
+#include "checkpoint/json_stream.h"
+#include "checkpoint/limits.h"
 #include "format/numbers.h"
 
 namespace anyfp4::core {
@@ -13,8 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The format's own limit.
-constexpr uint64_t kLargestHeader = 100'000'000;
+using Type = Json::value_t;
 
 // Zero for a type that we don't know, and so never read.
 int64_t element_bytes(const std::string& dtype) {
@@ -26,27 +28,48 @@ int64_t element_bytes(const std::string& dtype) {
   return found == sizes.end() ? 0 : found->second;
 }
 
-std::vector<int64_t> sizes_in(const Tensor& tensor, const Json& entry, const char* key) {
-  const Json& list = member(entry, key);
-  if (!list.is_array() || !std::all_of(list.begin(), list.end(), [](const Json& size) {
-        return size.is_number_unsigned() && size.get<int64_t>() >= 0;
-      })) {
-    refuse(tensor, "its {} must be a list of non-negative integers", key);
-  }
-  return list.get<std::vector<int64_t>>();
-}
+// What a header says of one tensor.
+struct Entry {
+  Tensor* tensor = nullptr;
+  std::optional<std::vector<int64_t>> shape;
+  std::optional<std::vector<int64_t>> offsets;
 
-// Fills in the tensor and returns its bytes.
-std::string_view read_entry(Tensor& tensor, const Json& entry, std::string_view data) {
-  if (!member(entry, "dtype").is_string()) refuse(tensor, "it has no dtype");
-  tensor.dtype = entry["dtype"];
-  tensor.shape = sizes_in(tensor, entry, "shape");
+  void add(const JsonValue& value) {
+    const std::string& field = value.path[1];
+    const size_t depth = value.path.size();
+    if (field == "dtype") {
+      if (depth > 2 || !tensor->dtype.empty()) refuse(*tensor, "it must have one dtype");
+      tensor->dtype = value.text;
+    } else if (field == "shape" || field == "data_offsets") {
+      auto& list = field == "shape" ? shape : offsets;
+      if (depth == 2 && value.type == Type::array && !list) {
+        list.emplace();
+      } else if (depth == 3 && value.type == Type::number_unsigned && value.number <= INT64_MAX) {
+        if (list->size() == kMostAxes)
+          refuse(*tensor, "its {} has over {} entries", field, kMostAxes);
+        list->push_back(static_cast<int64_t>(value.number));
+      } else {
+        refuse(*tensor, "its {} must be one list of non-negative integers", field);
+      }
+    }
+  }
+};
+
+// Checks the entry, and fills in its tensor.
+void finish(Entry& entry, std::string_view data) {
+  Tensor& tensor = *entry.tensor;
+  if (tensor.dtype.empty() || !entry.shape || !entry.offsets) {
+    refuse(tensor, "it needs a dtype, a shape and data_offsets");
+  }
+  tensor.shape = std::move(*entry.shape);
   tensor.elements = 1;
-  for (const int64_t size : tensor.shape) {
-    if (size > 0 && tensor.elements > INT64_MAX / 8 / size) refuse(tensor, "its size overflows");
+  // Readers multiply some axes without the others, so an empty one excuses nothing.
+  for (int64_t bound = 1; const int64_t size : tensor.shape) {
+    if (size > INT64_MAX / 64 / bound) refuse(tensor, "its size overflows");
+    bound *= std::max<int64_t>(size, 1);
     tensor.elements *= size;
   }
-  const std::vector<int64_t> offsets = sizes_in(tensor, entry, "data_offsets");
+  const std::vector<int64_t>& offsets = *entry.offsets;
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
     refuse(tensor, "its data_offsets are not a start and an end");
   }
@@ -61,7 +84,50 @@ std::string_view read_entry(Tensor& tensor, const Json& entry, std::string_view 
            tensor.elements * width, bytes);
   }
   tensor.data = reinterpret_cast<const uint8_t*>(data.data()) + offsets[0];
-  return data.substr(offsets[0], bytes);
+}
+
+std::string_view header_of(const MappedFile& file) {
+  const std::string_view bytes = file.bytes();
+  uint64_t size = 0;
+  bytes.copy(reinterpret_cast<char*>(&size), sizeof(size));
+  if (size > kMostHeaderBytes) {
+    if (bytes.size() <= 8 || bytes[8] != '{') refuse(file.path(), "this is not a safetensors file");
+    refuse(file.path(), "its header has {} bytes, and the limit is {}", size, kMostHeaderBytes);
+  }
+  if (8 + size > bytes.size()) refuse(file.path(), "the file is truncated within its header");
+  return bytes.substr(8, size);
+}
+
+// Each tensor's name, and the shard that should have it.
+struct Index {
+  std::set<std::string, std::less<>> shards;
+  std::vector<std::pair<std::string, const std::string*>> tensors;
+};
+
+Index read_index(const fs::path& path) {
+  const MappedFile file(path, kMostIndexBytes);
+  // Counting is far quicker than parsing.
+  if (std::count(file.bytes().begin(), file.bytes().end(), ',') > kMostTensors) {
+    refuse(path, "it lists over {} tensors", kMostTensors);
+  }
+  Index index;
+  stream_json(file.bytes(), path, [&](const JsonValue& value) {
+    if (value.path.size() != 2 || value.path[0] != "weight_map") return;
+    auto shard = index.shards.find(value.text);
+    if (shard == index.shards.end()) {
+      if (value.text.empty() || value.text.find('\0') != std::string_view::npos) {
+        refuse(path, "{}: its shard is not a file name", value.path[1]);
+      }
+      const fs::path relative = fs::path(value.text).lexically_normal();
+      if (relative.is_absolute() || *relative.begin() == "..") {
+        refuse(path, "the shard '{}' is outside the folder", relative.string());
+      }
+      shard = index.shards.emplace(value.text).first;
+    }
+    index.tensors.emplace_back(value.path[1], &*shard);
+  });
+  if (index.tensors.empty()) refuse(path, "there is no weight_map");
+  return index;
 }
 
 std::set<fs::path> shards_in(const fs::path& folder) {
@@ -103,51 +169,56 @@ bool Tensors::any_in(const fs::path& folder) { return !shards_in(folder).empty()
 
 Tensors::Tensors(const fs::path& folder) {
   const fs::path index_path = folder / "model.safetensors.index.json";
-  if (!fs::exists(index_path)) {
-    for (const fs::path& shard : shards_in(folder)) add_file(shard);
-    if (files_.empty()) refuse(folder, "there is no .safetensors file");
-    return;
+  const Index index = fs::exists(index_path) ? read_index(index_path) : Index{};
+  for (const std::string& shard : index.shards) {
+    files_.emplace_back(folder / fs::path(shard).lexically_normal());
   }
-  const Json index = read_json(index_path);
-  const Json& shard_of = member(index, "weight_map");
-  if (!shard_of.is_object()) refuse(index_path, "there is no weight_map");
-  std::set<std::string> shards;
-  for (const auto& [name, shard] : shard_of.items()) {
-    if (!shard.is_string()) refuse(index_path, "{}: its shard is not a file name", name);
-    if (shards.insert(shard).second) {
-      const fs::path relative = fs::path(shard.get<std::string>()).lexically_normal();
-      if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-        refuse(index_path, "the shard '{}' is outside the folder", relative.string());
-      }
-      add_file(folder / relative);
-    }
-    if (find(name) == nullptr) {
-      refuse(index_path, "{}: it is not in {}", name, shard.get<std::string>());
-    }
+  if (files_.empty()) {
+    for (const fs::path& shard : shards_in(folder)) files_.emplace_back(shard);
+    if (files_.empty()) refuse(folder, "there is no .safetensors file");
+  }
+  int64_t entries = 0;
+  for (const MappedFile& file : files_) {
+    const std::string_view header = header_of(file);
+    entries += std::count(header.begin(), header.end(), '}');
+    if (entries > kMostTensors) refuse(folder, "it has over {} tensors", kMostTensors);
+  }
+  for (const MappedFile& file : files_) add_tensors_of(file);
+  for (const auto& [name, shard] : index.tensors) {
+    if (find(name) == nullptr) refuse(index_path, "{}: it is not in {}", name, *shard);
   }
 }
 
-void Tensors::add_file(const fs::path& path) {
-  const MappedFile& file = files_.emplace_back(path);
-  const std::string_view bytes = file.bytes();
-  uint64_t header_bytes = 0;
-  bytes.copy(reinterpret_cast<char*>(&header_bytes), sizeof(header_bytes));
-  if (header_bytes > kLargestHeader) refuse(path, "this is not a safetensors file");
-  if (8 + header_bytes > bytes.size()) refuse(path, "the file is truncated within its header");
-  const Json header = parse_json(bytes.substr(8, header_bytes), path);
-
-  std::multimap<const char*, std::pair<size_t, const Tensor*>> by_start;
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
+void Tensors::add_tensors_of(const MappedFile& file) {
+  const std::string_view header = header_of(file);
+  const std::string_view data = file.bytes().substr(8 + header.size());
+  std::vector<const Tensor*> stored;
+  Entry entry;
+  const auto finish_entry = [&] {
+    if (entry.tensor == nullptr) return;
+    finish(entry, data);
+    if (entry.tensor->bytes > 0) stored.push_back(entry.tensor);
+  };
+  stream_json(header, file.path(), [&](const JsonValue& value) {
+    const std::string& name = value.path[0];
+    if (name == "__metadata__") return;
+    if (value.path.size() > 1) return entry.add(value);
+    finish_entry();
+    if (name.size() > kMostNameBytes) {
+      refuse(file.path(), "the name {:.40}... has over {} bytes", name, kMostNameBytes);
+    }
     const auto [place, added] = tensors_.try_emplace(name, Tensor{.name = name, .file = &file});
-    if (!added) refuse(place->second, "it is also in {}", path.filename().string());
-    const std::string_view own = read_entry(place->second, entry, bytes.substr(8 + header_bytes));
-    if (!own.empty()) by_start.emplace(own.data(), std::pair{own.size(), &place->second});
-  }
-  const char* end = bytes.data();
-  for (const auto& [start, owner] : by_start) {
-    if (start < end) refuse(*owner.second, "its bytes overlap another tensor's");
-    end = start + owner.first;
+    if (!added) refuse(place->second, "it is also in {}", file.path().filename().string());
+    entry = {&place->second};
+  });
+  finish_entry();
+
+  std::sort(stored.begin(), stored.end(),
+            [](const Tensor* a, const Tensor* b) { return a->data < b->data; });
+  for (size_t i = 1; i < stored.size(); ++i) {
+    if (stored[i]->data < stored[i - 1]->data + stored[i - 1]->bytes) {
+      refuse(*stored[i], "its bytes overlap those of {}", stored[i - 1]->name);
+    }
   }
 }
 

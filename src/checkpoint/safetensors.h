@@ -46,7 +46,7 @@ class Tensors {
   const std::map<std::string, Tensor>& all() const { return tensors_; }
 
  private:
-  void add_file(const std::filesystem::path& path);
+  void add_tensors_of(const MappedFile& file);
 
   std::deque<MappedFile> files_;
   std::map<std::string, Tensor> tensors_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "checkpoint/limits.h"
+
 namespace anyfp4::core {
 namespace {
 
@@ -73,6 +75,10 @@ Module& Scanner::add_matrix(const std::string& name, const Tensor& codes, const 
 void Scanner::add_stack(const std::string& container, const Stack& stack, Stacking stacking) {
   const Tensor& origin = *stack.first.origin;
   if (stack.experts == 0) refuse(origin, "it has no experts");
+  if (stack.experts > kMostStackedMatrices - std::ssize(modules_)) {
+    refuse(origin, "its {} experts make over {} matrices in all", stack.experts,
+           kMostStackedMatrices);
+  }
   if (stacking != Stacking::kDown && stack.first.shape.rows % 2 != 0) {
     refuse(origin, "gate and up can't share an odd number of rows");
   }

@@ -46,16 +46,6 @@ double read_positive(const Report& json, const char* name) {
   return value;
 }
 
-Profile read_file(const fs::path& path) {
-  require(fs::file_size(path) <= kMostBytes, "it is too large");
-  std::ifstream file(path);
-  require(file.is_open(), "it can't be opened");
-  return read_profile(Report::parse(file, [](int depth, auto /*event*/, auto& /*value*/) {
-    require(depth <= kMostDepth, "it is nested too deeply");
-    return true;
-  }));
-}
-
 bool has_other_profile(const fs::path& folder, const ProfileKey& key) {
   std::error_code no_folder;
   const fs::directory_iterator files(folder, no_folder);
@@ -133,6 +123,16 @@ Profile read_profile(const Report& json) {
   return profile;
 }
 
+Profile read_profile_file(const fs::path& path) {
+  require(fs::file_size(path) <= kMostBytes, "it is too large");
+  std::ifstream file(path);
+  require(file.is_open(), "it can't be opened");
+  return read_profile(Report::parse(file, [](int depth, auto /*event*/, auto& /*value*/) {
+    require(depth <= kMostDepth, "it is nested too deeply");
+    return true;
+  }));
+}
+
 void save(const Profile& profile) {
   const fs::path path = profile_path(profile.key);
   require(!path.empty(), "there is nowhere to save a profile: set ANYFP4_CACHE_DIR");
@@ -156,7 +156,7 @@ Device with_saved_profile(const Device& device) {
   const fs::path path = profile_path(key);
   try {
     if (std::error_code unreachable; fs::exists(path, unreachable)) {
-      const Profile profile = read_file(path);
+      const Profile profile = read_profile_file(path);
       require(profile.key == key, "it was made for another GPU, driver or build");
       return with_profile(device, profile);
     }

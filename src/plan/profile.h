@@ -39,6 +39,7 @@ Report describe(const KernelRecord& record);
 Report describe(const Profile& profile);
 KernelRecord read_record(const Report& json);
 Profile read_profile(const Report& json);
+Profile read_profile_file(const std::filesystem::path& path);
 
 // Replaces the file at profile_path() in one step.
 void save(const Profile& profile);

@@ -33,8 +33,9 @@ def gpu():
     return "cuda"
 
 
-def cli(*arguments, env=None):
-    command = [BUILD / "anyfp4", *map(str, arguments)]
+def cli(*arguments, env=None, most_bytes=None):
+    limit = ["prlimit", f"--data={most_bytes}"] if most_bytes else []
+    command = [*limit, BUILD / "anyfp4", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=env or os.environ)
 
 

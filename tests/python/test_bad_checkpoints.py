@@ -1,6 +1,7 @@
 """What is damaged or not understood is refused by name; what is merely untidy is read."""
 
 import json
+import shutil
 import struct
 
 import anyfp4
@@ -10,12 +11,13 @@ from conftest import FIXTURES, cli
 
 DENSE, SPARSE = "qwen3-modelopt-nvfp4", "qwen3moe-modelopt-nvfp4"
 COMPRESSED = "qwen3-compressed-tensors-nvfp4"
+INDEX = "model.safetensors.index.json"
 Q = "model.layers.0.self_attn.q_proj"
 EXPERTS = "model.layers.0.mlp.experts"
 
 
 def assert_refused(folder, *causes):
-    result = cli("check", folder, "--device", "cpu", "--tokens", "1")
+    result = cli("check", folder, "--device", "cpu", "--tokens", "1", most_bytes=1 << 30)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     for cause in (str(folder), *causes):
         assert cause in result.stderr
@@ -104,13 +106,16 @@ def test_an_unknown_fp4_algorithm(editable):
     assert_refused(editable(DENSE).json(change, "hf_quant_config.json").folder, "NVFP4_SVD")
 
 
+def shard(header):
+    return struct.pack("<Q", len(header)) + header
+
+
 def with_header(change):
     def rewrite(data):
         (size,) = struct.unpack_from("<Q", data)
         header = json.loads(data[8 : 8 + size])
         change(header[f"{Q}.weight"], header)
-        text = json.dumps(header).encode()
-        return struct.pack("<Q", len(text)) + text + data[8 + size :]
+        return shard(json.dumps(header).encode()) + data[8 + size :]
 
     return rewrite
 
@@ -127,6 +132,17 @@ def with_header(change):
         (with_header(lambda entry, _: entry.update(shape=[-128, -64])), "non-negative"),
         (with_header(lambda entry, _: entry.update(shape=[128, 65])), "needs 8320 bytes"),
         (with_header(lambda entry, header: header.update(twin=entry)), "overlap"),
+        (with_header(lambda entry, _: entry.update(shape=[0, 2**62])), "overflows"),
+        (with_header(lambda entry, _: entry.update(shape=[1] * 17)), "over 16 entries"),
+        (with_header(lambda entry, _: entry.update(shape={"rows": 1})), "one list"),
+        (with_header(lambda entry, _: entry.pop("shape")), "needs a dtype, a shape"),
+        (with_header(lambda entry, _: entry.update(data_offsets=[0, 2**64 - 1])), "non-negative"),
+        (with_header(lambda entry, _: entry.update(data_offsets=[9, 1])), "a start and an end"),
+        (with_header(lambda entry, header: header.update({"." * 1025: entry})), "over 1024 bytes"),
+        (lambda data: data.replace(b"k_proj.weight_scale_2", b"q_proj.weight_scale_2"), "also in"),
+        (lambda data: shard(b'{"__metadata__":' + b"[" * 10**6), "nested over 64 deep"),
+        (lambda data: shard(b"[]"), "expected a JSON object"),
+        (lambda data: struct.pack("<Q", 10**8 + 1) + data[8:], "the limit is 100000000"),
     ],
 )
 def test_damaged_files(editable, change, cause):
@@ -142,8 +158,57 @@ def test_bad_folders(editable, tmp_path):
     copy = editable("deepseekv4-mxfp4")
     (copy.folder / "model-00002-of-00002.safetensors").unlink()
     assert_refused(copy.folder, "model-00002-of-00002.safetensors", "No such file")
-    copy.json(lambda i: i.update(weight_map={"a": "../x"}), "model.safetensors.index.json")
+    copy.json(lambda i: i.update(weight_map={"a": "../x"}), INDEX)
     assert_refused(copy.folder, "outside the folder")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", lambda: b"{}".ljust(2**26 + 1), "the limit is 67108864"),
+        ("config.json", lambda: b'{"a":[' + b"0," * 2**21 + b"0]}", "over 2097152 values"),
+        ("config.json", lambda: b'{"a":' * 65, "nested over 64 deep"),
+        ("config.json", lambda: "{}".encode("utf-16"), "not JSON in UTF-8"),
+        (INDEX, lambda: b'{"weight_map":{' + b'"a":"b",' * (2**22 + 1), "over 4194304 tensors"),
+        (INDEX, lambda: b'{"\xe9":0}', "not JSON in UTF-8"),
+        (INDEX, lambda: b'{"weight_map":{"a":"/model.safetensors"}}', "outside the folder"),
+        (INDEX, lambda: b'{"weight_map":{"a":"x/../../y"}}', "outside the folder"),
+        (INDEX, lambda: b'{"weight_map":{"a":"model.safetensors\\u0000"}}', "not a file name"),
+        (INDEX, lambda: b'{"weight_map":{"a":"model.safetensors"}}', "a: it is not in"),
+        ("more.safetensors", lambda: shard(b"{" + b'"a":{},' * 2**22), "over 4194304 tensors"),
+    ],
+)
+def test_hostile_files(editable, name, content, cause):
+    folder = editable(DENSE).folder
+    (folder / name).write_bytes(content())
+    assert_refused(folder, cause)
+    with pytest.raises(anyfp4.CheckpointError, match=cause):
+        anyfp4.Checkpoint(folder)
+
+
+def test_layers_that_each_claim_many_experts_take_little_memory(editable):
+    def add(tensors):
+        own = {key.removeprefix(Q): value for key, value in tensors.items() if key.startswith(Q)}
+        own |= {".weight": own[".weight"][:1], ".weight_scale": own[".weight_scale"][:1]}
+        for layer in range(5000):
+            tensors |= {f"{layer}.experts.4999.w1{k}": value.clone() for k, value in own.items()}
+
+    assert_refused(editable(DENSE).tensors(add).folder, "experts before number 4999 are missing")
+
+
+def test_a_pattern_cannot_backtrack_for_ever(editable):
+    copy = editable(COMPRESSED).json(quantization(ignore=["re:((.*)*)*((.*)*)*!"]))
+    assert copy.open().layers == anyfp4.Checkpoint(FIXTURES / COMPRESSED).layers
+
+
+def test_a_folder_in_the_hubs_cache(tmp_path):
+    source, snapshot = FIXTURES / "deepseekv4-mxfp4", tmp_path / "snapshots" / "abc"
+    shutil.copytree(source, tmp_path / "blobs")
+    snapshot.mkdir(parents=True)
+    for number, file in enumerate(list((tmp_path / "blobs").iterdir())):
+        file.rename(file.with_name(str(number)))
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+    assert anyfp4.Checkpoint(snapshot).layers == anyfp4.Checkpoint(source).layers
 
 
 def test_untidy_files_read_like_clean_ones(editable, tmp_path):
