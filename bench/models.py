@@ -135,7 +135,7 @@ def time_model(name: str) -> None:
     bytes_in_use()
 
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm").eval()
+        model = AutoModelForCausalLM.from_config(config).eval()
     for tokens, (ours, rest) in times.items():
         print(f"{name}, {tokens} token(s): {ours:.2f} ms, {rest / ours:.0%} not ours;", end=" ")
         plain = step_ms(model, tokens)

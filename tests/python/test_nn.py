@@ -12,34 +12,43 @@ from conftest import FIXTURES
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 
 
+def random_weight(device, *shape):
+    codes = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8, device=device)
+    scales = torch.full((*shape[:-1], shape[-1] // 16), 0x38, dtype=torch.uint8, device=device)
+    return anyfp4.Weight("nvfp4", codes, scales, torch.tensor(0.03, device=device))
+
+
 class Block(torch.nn.Module):
+    """As the vLLM plugin has them: packed from tensors on the device, with an expert map."""
+
     def __init__(self, device):
         super().__init__()
-        checkpoint = anyfp4.Checkpoint(SPARSE)
-        self.experts = anyfp4.nn.MoE(checkpoint.moe("model.layers.0.mlp.experts", "a16", device))
-        self.linear = anyfp4.nn.Linear(
-            checkpoint.linear("model.layers.0.self_attn.k_proj", "a16", device)
-        )
+        gate, up, down = (random_weight(device, 2, 96, 96) for _ in range(3))
+        table = torch.tensor([-1, 1, -1, 0], dtype=torch.int32, device=device)
+        self.experts = anyfp4.nn.MoE(anyfp4.MoE(gate, up, down, device=device, expert_map=table))
+        self.linear = anyfp4.nn.Linear(anyfp4.Linear(random_weight(device, 64, 96), device=device))
 
     def forward(self, x, ids, weights):
         return 2 * self.linear(self.experts(-x, ids, weights))
 
     def expected(self, x, ids, weights):
-        return 2 * self.linear.layer(self.experts.layer(-x, ids, weights))
+        out = 2 * self.linear.layer(self.experts.layer(-x, ids, weights))
+        assert out[0].any() and not out[1:][-1:].any()
+        return out
 
     def batch(self, tokens):
+        """With several tokens, the last is an engine's padding."""
         device = self.linear.layer.device
         x = torch.randn(tokens, self.linear.in_features, dtype=torch.bfloat16, device=device)
-        return (
-            x,
-            torch.randint(-1, 4, (tokens, 2), device=device),
-            torch.rand(tokens, 2, device=device),
-        )
+        ids = torch.randint(-1, 4, (tokens, 2), device=device)
+        ids[0, 0] = 3
+        x[1:][-1:], ids[1:][-1:] = torch.nan, -1
+        return x, ids, torch.rand(tokens, 2, device=device) + 0.1
 
 
 def test_the_ops_agree_with_their_fakes(device):
     block = Block(device)
-    x, ids, weights = block.batch(5)
+    x, ids, weights = (own[:-1] for own in block.batch(6))
     torch.library.opcheck(torch.ops.anyfp4.moe, (x, ids, weights, block.experts.handle))
     for own in (x, x[None], x.T.contiguous().T, x[:0]):
         torch.library.opcheck(
@@ -91,7 +100,7 @@ def test_a_module_owns_its_layer():
 
 def test_a_gradient_is_refused_rather_than_dropped():
     block = Block("cpu")
-    x = block.batch(2)[0].requires_grad_()
+    x = block.batch(1)[0].requires_grad_()
     with pytest.raises(ValueError, match="no gradient"):
         block.linear(x)
     with torch.no_grad():
