@@ -142,7 +142,7 @@ MoeOptions to_moe_options(const anyfp4_moe_options* pointer) {
 
 // A call that fails leaves its handle null.
 template <typename Handle, typename Make>
-anyfp4_status creating(Handle** handle, const char* name, Make make) noexcept {
+anyfp4_status creating(Handle** handle, const char* name, Make make) {
   return guarded([&] {
     *non_null(handle, name) = nullptr;
     *handle = new Handle{make()};
