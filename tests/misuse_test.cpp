@@ -190,6 +190,7 @@ TEST(Misuse, ThreadsShareLayersAndCheckpointsButNotErrors) {
   shared.run(expected.call);
   const std::string description = checkpoint.describe();
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (int thread = 0; thread < 4; ++thread) {
     threads.emplace_back([&, name = "nowhere " + std::to_string(thread)] {
       for (int round = 0; round < 25; ++round) {

@@ -73,7 +73,8 @@ TEST_P(DeviceTest, AWiderSpanGetsAnotherKernelAndIsNeverClamped) {
     for_each_kernel({.parts = {weight}}, identity_inputs(64, dtype), [&](auto& layer, auto& trial) {
       // Block-scaled MMAs don't hold weights in FP16.
       const std::string_view kernel = trial.call().kernel;
-      if (kernel.empty() || kernel == "sm80_scalar" || kernel.find("_mxfp") != kernel.npos) {
+      if (kernel.empty() || kernel == "sm80_scalar" ||
+          kernel.find("_mxfp") != std::string_view::npos) {
         EXPECT_EQ(run(layer, trial), expected);
       } else {
         EXPECT_THAT([&] { run(layer, trial); }, ThrowsMessage<Error>(HasSubstr("apart")));
