@@ -49,12 +49,13 @@ package: $(VENV)/ready-to-run
 	cmake --preset $(PRESET) $(WITH_PYTHON)
 	cmake --build --preset $(PRESET) -j $(JOBS) --target anyfp4_cli _native
 
-# The wheel is built from the sdist. auditwheel then adds the system libraries that it uses.
+# The wheel is built from the sdist. auditwheel then adds the system libraries that it uses, but
+# for libgomp: the threads of a second copy would spin on the cores that torch's need.
 dist: $(VENV)/ready
 	scripts/install-system-packages $(PACKAGES) patchelf
 	rm -rf build/dist dist
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --outdir build/dist
-	$(BIN)/auditwheel repair --wheel-dir dist build/dist/*.whl
+	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
 
 test-build: $(VENV)/ready
