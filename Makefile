@@ -13,8 +13,10 @@ WITH_PYTHON := -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 NEWEST := $(abspath $(VENV))/newest
 VLLM := $(abspath $(VENV))/vllm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
+NEED_TENSORRT := integrations/tensorrt/plugin tests/tensorrt
+TIDY := xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
 
-.PHONY: run check program package test test-build test-vllm test-twins test-aarch64
+.PHONY: run check program package test test-build test-vllm test-tensorrt test-twins test-aarch64
 .PHONY: lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
@@ -26,7 +28,7 @@ check: program
 	$(BUILD)/anyfp4 check "$$MODEL"
 
 # Through the environment, quotes in them stay text.
-export MODEL PROMPT
+export MODEL PROMPT TENSORRT_INCLUDE_DIR
 
 program:
 	scripts/install-system-packages $(PACKAGES)
@@ -79,13 +81,22 @@ $(VLLM)/ready: $(VENV)/ready tests/vllm/requirements.txt
 test-vllm: test-build $(VLLM)/ready
 	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM)/bin/pytest tests/vllm
 
+# TensorRT's headers are the user's, so the code that includes them is linted here too.
+test-tensorrt: test-build
+	$(if $(TENSORRT_INCLUDE_DIR),,$(error Set TENSORRT_INCLUDE_DIR to the folder of NvInferRuntime.h))
+	scripts/install-system-packages clang-tidy
+	cmake --preset $(PRESET) -DTENSORRT_INCLUDE_DIR="$$TENSORRT_INCLUDE_DIR"
+	cmake --build --preset $(PRESET) -j $(JOBS)
+	$(BUILD)/tests/tensorrt/anyfp4_tensorrt_tests
+	git ls-files $(NEED_TENSORRT:%='%/*.cpp') | $(TIDY)
+
 lint: test-build
 	scripts/install-system-packages clang-format clang-tidy
 	clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	git ls-files '*.c' '*.cpp' | xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
+	git ls-files '*.c' '*.cpp' $(NEED_TENSORRT:%=':!%') | $(TIDY)
 
 format: $(VENV)/ready
 	clang-format -i $(SOURCES)

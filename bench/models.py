@@ -1,7 +1,8 @@
 """Times whole models on a GPU, with random weights: NVFP4 through anyfp4, and BF16 through torch.
 
-Both are transformers' own model, run eagerly inside one CUDA graph. "Not ours" is the same graph
-with each of our layers replaced by a constant, so it is attention, norms, routers and the head.
+Both are transformers' own model inside one CUDA graph: as it is, and then with torch's one kernel
+for each norm, which transformers spells out in eight. "Not ours" is the same graph with each of our
+layers replaced by a constant, so it is attention, norms, routers and the head.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +115,23 @@ def step_ms_without_ours(model: Any, tokens: int) -> float:
     return ms
 
 
+def fuse_norms(model: Any) -> None:
+    for own in model.modules():
+        if type(own).__name__.endswith("RMSNorm"):
+            own.forward = partial(
+                torch.nn.functional.rms_norm,
+                normalized_shape=own.weight.shape,
+                weight=own.weight,
+                eps=own.variance_epsilon,
+            )
+
+
+def each_way(model: Any, batches: list[int]) -> Iterator[tuple[str, int]]:
+    yield from (("plain norms", tokens) for tokens in batches)
+    fuse_norms(model)
+    yield from (("fused norms", tokens) for tokens in batches)
+
+
 def bytes_in_use() -> int:
     gc.collect()
     torch.cuda.empty_cache()
@@ -130,14 +149,18 @@ def time_model(name: str) -> None:
         model = anyfp4.from_pretrained(folder, "cuda", "a8")
     seconds, used = time.perf_counter() - start, bytes_in_use() - before
     print(f"{name}: {stored / 1e9:.2f} GB loads into {used / 1e9:.2f} GB in {seconds:.1f} s")
-    times = {n: (step_ms(model, n), step_ms_without_ours(model, n)) for n in batches}
+    times = {
+        (way, tokens): (step_ms(model, tokens), step_ms_without_ours(model, tokens))
+        for way, tokens in each_way(model, batches)
+    }
     del model
     bytes_in_use()
 
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config).eval()
-    for tokens, (ours, rest) in times.items():
-        print(f"{name}, {tokens} token(s): {ours:.2f} ms, {rest / ours:.0%} not ours;", end=" ")
+    for way, tokens in each_way(model, batches):
+        ours, rest = times[way, tokens]
+        print(f"{tokens} token(s), {way}: {ours:.2f} ms, {rest / ours:.0%} not ours;", end=" ")
         plain = step_ms(model, tokens)
         print(f"BF16 {plain:.2f} ms, so {plain / ours:.2f} times as fast")
 

@@ -16,6 +16,7 @@ add_library(anyfp4_core STATIC
   cpu/panel.cpp
   format/weight.cpp
   layer/backend.cpp
+  layer/in_place.cpp
   layer/layer.cpp
   layer/multiply.cpp
   layer/projection.cpp

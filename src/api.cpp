@@ -160,6 +160,12 @@ Layer make_layer(LayerSpec spec, const anyfp4_layer_options* pointer,
   return source != nullptr ? source->load(spec, backend, layout) : Layer(spec, backend, layout);
 }
 
+std::optional<InPlaceWeight> to_in_place_weight(const anyfp4_in_place_weight* pointer) {
+  if (pointer == nullptr) return {};
+  const anyfp4_in_place_weight given = read_struct(pointer, "anyfp4_in_place_weight");
+  return InPlaceWeight{given.codes, given.scales, given.global_scale};
+}
+
 Call to_call(const anyfp4_call* pointer) {
   const anyfp4_call given = read_struct(non_null(pointer, "call"), "anyfp4_call");
   require(given.top_k >= 0 && given.top_k <= kMaxDimension, "top_k must be 1 to {}, not {}",
@@ -180,7 +186,9 @@ Call to_call(const anyfp4_call* pointer) {
           .workspace = given.workspace,
           .workspace_bytes = given.workspace_bytes,
           .queue = {given.stream, given.no_dependent_launch == 0},
-          .kernel = text_or_empty(given.kernel)};
+          .kernel = text_or_empty(given.kernel),
+          .weight = to_in_place_weight(given.weight),
+          .down_weight = to_in_place_weight(given.down_weight)};
 }
 
 void return_json(const Report& report, const char** json) {
@@ -214,6 +222,25 @@ anyfp4_status anyfp4_moe_create(const anyfp4_weight* gate, const anyfp4_weight* 
     if (gate != nullptr) spec.parts.push_back(to_weight(gate, "gate"));
     spec.parts.push_back(to_weight(up, "up"));
     return make_layer(std::move(spec), options);
+  });
+}
+
+anyfp4_status anyfp4_in_place_create(const anyfp4_in_place_shape* shape,
+                                     const anyfp4_moe_options* moe_options,
+                                     const anyfp4_layer_options* options, anyfp4_layer** layer) {
+  return creating(layer, "layer", [&] {
+    const auto sizes = read_struct(non_null(shape, "shape"), "anyfp4_in_place_shape");
+    const auto given = read_struct(options, "anyfp4_layer_options");
+    require(given.layout == nullptr, "weights that are read in place have only one layout");
+    const InPlaceSpec spec{
+        .inputs = sizes.inputs,
+        .outputs = sizes.outputs,
+        .experts = sizes.experts,
+        .moe = to_moe_options(moe_options),
+        .precision =
+            parse_optional<Precision>("precision", given.precision).value_or(Precision::kA16),
+        .workspace_limit = given.workspace_limit};
+    return Layer(spec, find_backend(text_or_empty(given.device)));
   });
 }
 

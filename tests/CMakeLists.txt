@@ -1,3 +1,10 @@
+add_library(anyfp4_edge_llm STATIC edge_llm.cpp)
+target_include_directories(anyfp4_edge_llm PUBLIC .)
+target_link_libraries(anyfp4_edge_llm PUBLIC anyfp4_harness anyfp4_operations GTest::gtest)
+if(TENSORRT_INCLUDE_DIR)
+  add_subdirectory(tensorrt)
+endif()
+
 add_executable(anyfp4_tests
   activations_test.cpp
   api_test.cpp
@@ -8,8 +15,10 @@ add_executable(anyfp4_tests
   fp8_test.cpp
   full_size_test.cpp
   hopper_test.cpp
+  in_place_test.cpp
   memory_test.cpp
   misuse_test.cpp
+  operation_test.cpp
   planner_test.cpp
   profile_test.cpp
   random_test.cpp
@@ -19,7 +28,7 @@ add_executable(anyfp4_tests
   shapes_test.cpp
   streams_test.cpp
   tune_test.cpp)
-target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_harness GTest::gmock_main)
+target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_edge_llm GTest::gmock_main)
 target_compile_definitions(anyfp4_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 set_target_properties(anyfp4_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 if(ANYFP4_WITH_CUDA)

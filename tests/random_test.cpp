@@ -1,6 +1,7 @@
 // Seeded random shapes, scales, routing and strides, through every kernel and precision.
 // ANYFP4_RANDOM_CASES sets how many. Each case has its own seed, which a failure names.
 
+#include <atomic>
 #include <cstdlib>
 
 #include "device_test.h"
@@ -71,9 +72,7 @@ class Case {
 };
 
 TEST_P(DeviceTest, RandomLayers) {
-  const char* asked = std::getenv("ANYFP4_RANDOM_CASES");  // NOLINT(concurrency-mt-unsafe)
-  const int cases = asked != nullptr ? std::stoi(asked) : 72;
-  for (int seed = 0; seed < cases && !HasFailure(); ++seed) {
+  const auto check = [](int seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     const Case own(seed, dtypes());
     const int64_t tokens = own.inputs.tokens;
@@ -111,7 +110,19 @@ TEST_P(DeviceTest, RandomLayers) {
       const Comparison result = compare(reference.at(layer.plan(call).arithmetic()), actual);
       EXPECT_EQ(result.wrong, 0) << result.worst_element;
     });
-  }
+  };
+
+  const char* asked = std::getenv("ANYFP4_RANDOM_CASES");  // NOLINT(concurrency-mt-unsafe)
+  const int cases = asked != nullptr ? std::stoi(asked) : 72;
+  std::atomic<int> next = 0;
+  const auto take_cases = [&] {
+    for (int seed = next++; seed < cases && !HasFailure(); seed = next++) {
+      EXPECT_NO_THROW(check(seed)) << "seed " << seed;
+    }
+  };
+  // The host's share is most of a GPU's case. The CPU's kernel needs the threads itself.
+#pragma omp parallel if (on_gpu())
+  take_cases();
 }
 
 }  // namespace

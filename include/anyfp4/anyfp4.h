@@ -104,6 +104,33 @@ ANYFP4_API anyfp4_status anyfp4_moe_create(const anyfp4_weight* gate, const anyf
                                            const anyfp4_layer_options* options,
                                            anyfp4_layer** layer);
 
+/* A layer that holds no weights: each call gives it NVFP4 weights to read in place. This is for
+ * engines that own theirs and have no room for a second copy. Packed layers are faster. */
+typedef struct anyfp4_in_place_shape {
+  size_t size;
+  int64_t inputs;  /* a multiple of 64 */
+  int64_t outputs; /* of a linear layer: a multiple of 16. Of an expert's up projection: of 64 */
+  int64_t experts; /* 0 for a linear layer */
+} anyfp4_in_place_shape;
+
+/* `moe_options` and `options` may be NULL. */
+ANYFP4_API anyfp4_status anyfp4_in_place_create(const anyfp4_in_place_shape* shape,
+                                                const anyfp4_moe_options* moe_options,
+                                                const anyfp4_layer_options* options,
+                                                anyfp4_layer** layer);
+
+/* All three arrays are on the layer's device, and the first two start at multiples of 16 bytes.
+ * Their values are not checked: a scale that is NaN or negative gives a meaningless result.
+ * With a gate, each 128 rows are 64 up rows and then the same 64 gate rows. */
+typedef struct anyfp4_in_place_weight {
+  size_t size;
+  const void* codes; /* [E, N, K / 2] bytes, low nibble first */
+  /* E4M3 bytes, [E, ceil(N / 128), K / 64, 32, 4, 4]. That of row r and block c is at
+   * [r / 128, c / 4, r % 32, r % 128 / 32, c % 4]. */
+  const void* scales;
+  const float* global_scale; /* [E] */
+} anyfp4_in_place_weight;
+
 ANYFP4_API void anyfp4_layer_destroy(anyfp4_layer* layer);
 
 /* Its strings live as long as the layer. */
@@ -146,6 +173,10 @@ typedef struct anyfp4_call {
   int64_t expert_map_size;
   int32_t ids_dtype;     /* INT32 or INT64 */
   int32_t weights_dtype; /* BF16, FP16 or FP32 */
+
+  /* Layers that read in place only. */
+  const anyfp4_in_place_weight* weight;      /* a linear layer's, or the experts' gate and up */
+  const anyfp4_in_place_weight* down_weight; /* an MoE's */
 } anyfp4_call;
 
 /* Enough workspace for any call with at most these tokens and top_k, on any kernel. It needs no

@@ -26,6 +26,8 @@ struct Sized : Struct {
 };
 
 using Weight = Sized<anyfp4_weight>;
+using InPlaceShape = Sized<anyfp4_in_place_shape>;
+using InPlaceWeight = Sized<anyfp4_in_place_weight>;
 using LayerOptions = Sized<anyfp4_layer_options>;
 using MoeOptions = Sized<anyfp4_moe_options>;
 using PlanOptions = Sized<anyfp4_plan_options>;
@@ -68,6 +70,12 @@ class Layer {
                    const MoeOptions& moe_options = {}, const LayerOptions& options = {}) {
     return Layer(detail::result_of<anyfp4_layer*>(anyfp4_moe_create, gate, &up, &down, &moe_options,
                                                   &options));
+  }
+
+  static Layer in_place(const InPlaceShape& shape, const MoeOptions& moe_options = {},
+                        const LayerOptions& options = {}) {
+    return Layer(
+        detail::result_of<anyfp4_layer*>(anyfp4_in_place_create, &shape, &moe_options, &options));
   }
 
   LayerInfo info() const { return detail::result_of<LayerInfo>(anyfp4_layer_get_info, handle()); }

@@ -5,6 +5,7 @@ transformers never reads their tensors, and loads only the rest.
 """
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,13 @@ class AnyFp4Config(QuantizationConfigMixin):  # type: ignore[misc]
     def __init__(self, folder: str, device: str, precision: str | None, **_: object) -> None:
         self.quant_method = "anyfp4"
         self.folder, self.device, self.precision = folder, device, precision
+
+
+def require_shape(folder: Path, name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    if list(found) != list(expected):
+        raise CheckpointError(
+            f"{folder}: {name}: it is {list(found)}, but config.json makes it {list(expected)}"
+        )
 
 
 class Llama4Moe(torch.nn.Module):  # type: ignore[misc]
@@ -98,7 +106,7 @@ class AnyFp4Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
         # Beside a quantizer, transformers 5.17 takes tensors of any shape.
         for key, value in model.state_dict().items():
-            self._require_shape(key, list(value.shape), list(self._shapes[key]))
+            require_shape(self._folder, key, value.shape, self._shapes[key])
         weights = {
             name: model.get_submodule(place).weight for name, place in self._fp8_layers.items()
         }
@@ -112,14 +120,14 @@ class AnyFp4Quantizer(HfQuantizer):  # type: ignore[misc]
         if layer["op"] == "linear":
             if type(old) is not torch.nn.Linear:
                 raise self._error(name, f"it is FP4, but no linear layer: {type(old).__name__}")
-            self._require_shape(name, [layer["outputs"], layer["inputs"]], list(old.weight.shape))
+            require_shape(self._folder, name, [layer["outputs"], layer["inputs"]], old.weight.shape)
             model.set_submodule(place, nn.Linear(checkpoint.linear(name, *options)))
             return
         shape = [layer["experts"], layer["outputs"], layer["intermediate"]]
         llama4 = type(old).__name__ == "Llama4TextExperts"
         transposed = llama4 or getattr(old, "is_transposed", False)
-        self._require_shape(
-            name, shape, list((old.down_proj.mT if transposed else old.down_proj).shape)
+        require_shape(
+            self._folder, name, shape, (old.down_proj.mT if transposed else old.down_proj).shape
         )
         experts = nn.MoE(checkpoint.moe(name, *options))
         if llama4:
@@ -127,10 +135,6 @@ class AnyFp4Quantizer(HfQuantizer):  # type: ignore[misc]
             model.set_submodule(block, Llama4Moe(model.get_submodule(block), experts))
         else:
             model.set_submodule(place, experts)
-
-    def _require_shape(self, name: str, found: list[int], expected: list[int]) -> None:
-        if found != expected:
-            raise self._error(name, f"it is {found}, but config.json makes it {expected}")
 
     def _error(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"{self._folder}: {name}: {cause}")

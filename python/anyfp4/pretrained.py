@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ._native import CheckpointError
 from ._program import admit_native_kernels
-from ._quantizer import AnyFp4Config
+from ._quantizer import AnyFp4Config, require_shape
 from .checkpoint import Checkpoint
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -77,8 +77,6 @@ def load(model: str | PathLike[str], device: object, precision: str | None, **op
         raise CheckpointError(
             f"{folder}: {len(missing)} tensor(s) are missing, such as {missing[0]}"
         )
-    for key, found, expected in sorted(report["mismatched_keys"]):
-        raise CheckpointError(
-            f"{folder}: {key}: it is {list(found)}, but config.json makes it {list(expected)}"
-        )
+    for mismatch in sorted(report["mismatched_keys"]):
+        require_shape(folder, *mismatch)
     return loaded.requires_grad_(False).to(where)

@@ -29,7 +29,7 @@ auto blaming(const std::filesystem::path& file, Reader read) {
   } catch (const Json::parse_error& error) {
     refuse(file, "this is not JSON in UTF-8: {:.300}", error.what());
   } catch (const Json::exception& error) {
-    refuse(file, "{}", error.what());
+    refuse(file, "{:.300}", error.what());
   } catch (const Error& error) {
     if (error.status() != ANYFP4_INVALID_ARGUMENT) throw;
     refuse(file, "{}", error.what());

@@ -34,8 +34,9 @@ class Reader {
     return true;
   }
 
-  bool parse_error(size_t /*place*/, const std::string& /*token*/, const Json::exception& error) {
-    refuse(*file_, "this is not JSON in UTF-8: {:.300}", error.what());
+  template <typename Exception>
+  static bool parse_error(size_t /*place*/, const std::string& /*token*/, const Exception& error) {
+    throw Exception(error);
   }
 
  private:
@@ -71,7 +72,7 @@ class Reader {
 void stream_json(std::string_view text, const std::filesystem::path& file,
                  const std::function<void(const JsonValue&)>& visit) {
   Reader reader(file, visit);
-  Json::sax_parse(text, &reader);
+  blaming(file, [&] { Json::sax_parse(text, &reader); });
 }
 
 }  // namespace anyfp4::core

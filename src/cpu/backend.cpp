@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -49,7 +50,7 @@ void finish_strip(const GemmStep& step, int expert, int first_row, int out_row, 
   const int64_t first = weights.row_index(expert, first_row);
   const float factor = step.weights_on_input ? router_weight(step.routing, step.slot(out_row)) : 1;
   for (int r = 0; r < kStripRows; ++r) {
-    y[r] = y[r] * factor * weights.row_scales[first + r] +
+    y[r] = y[r] * factor * *weights.row_scale<BlackwellLayout>(expert, first_row + r) +
            (weights.bias != nullptr ? weights.bias[first + r] : 0);
   }
   const int up_row = step.gated() ? gated_row(0, true) : 0;
@@ -70,15 +71,41 @@ void finish_strip(const GemmStep& step, int expert, int first_row, int out_row, 
   }
 }
 
+// As multiply_strip(), for weights that are read in place. Their rows don't lie across SIMD lanes,
+// and the engines that have them run on GPUs, so this is a plain loop.
+void multiply_in_place(const Packed& weights, int expert, int first_row, int inputs,
+                       std::span<const float* const> x, StripSums* sums) {
+  using L = BlackwellLayout;
+  constexpr int kBlock = 16;
+  const Geometry geometry{weights.geometry.rows, weights.geometry.columns, kBlock};
+  std::fill_n(sums, x.size(), StripSums{});
+  for (int r = 0; r < kStripRows; ++r) {
+    const int row = weights.stored_row<L>(first_row + r);
+    for (int first = 0; first < inputs; first += kBlock) {
+      std::array<float, kBlock> codes{};
+      for (int i = 0; i < kBlock; ++i) {
+        codes[i] = e2m1_value(L::code(weights.expert_data(expert), geometry, row, first + i));
+      }
+      const float scale = stored_scale_value(
+          weights.scale_code, *weights.block_scale<L>(geometry, expert, row, first / kBlock));
+      for (size_t token = 0; token < x.size(); ++token) {
+        sums[token][r] +=
+            scale * std::inner_product(codes.begin(), codes.end(), x[token] + first, 0.0F);
+      }
+    }
+  }
+}
+
 void run_strips(const GemmStep& step, const TokenTile& tile, int first_row, int end_row) {
   std::array<const float*, kTileTokens> x{};
   for (int token = 0; token < tile.count; ++token) {
     x[token] = static_cast<const float*>(step.x) + step.x_row(tile.first + token) * step.x_stride;
   }
   std::array<StripSums, kTileTokens> sums{};
+  const auto multiply = step.weights.layout == Layout::kPanel ? multiply_strip : multiply_in_place;
   for (int row = first_row; row < end_row; row += kStripRows) {
-    multiply_strip(step.weights, tile.expert, row, step.inputs, std::span(x).first(tile.count),
-                   sums.data());
+    multiply(step.weights, tile.expert, row, step.inputs, std::span(x).first(tile.count),
+             sums.data());
     for (int token = 0; token < tile.count; ++token) {
       finish_strip(step, tile.expert, row, tile.first + token, sums[token]);
     }

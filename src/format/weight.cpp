@@ -53,13 +53,7 @@ void validate_moe(const LayerSpec& spec, const Weight& down) {
   const Activation& activation = spec.moe.activation;
   require(spec.parts.size() == (activation.gated() ? 2U : 1U), "activation '{}' {} gate weight",
           name_of(activation.kind), activation.gated() ? "needs a" : "takes no");
-  for (const float constant : {activation.alpha, activation.beta, activation.linear_beta}) {
-    require(std::isfinite(constant) && constant > 0,
-            "the activation's constants must be finite and positive, not {}", constant);
-  }
-  require(activation.limit > 0, "the activation's limit must be positive, not {}",
-          activation.limit);
-  require(std::isfinite(spec.moe.routed_scale), "routed_scale must be finite");
+  validate(spec.moe);
   const std::string& down_name = down.experts.front().name;
   for (const Weight& part : spec.parts) {
     const std::string& name = part.experts.front().name;
@@ -102,6 +96,17 @@ void validate(const WeightShape& shape, const std::string& name) {
           "{}: the shape {}x{} is empty or too large", name, shape.rows, shape.columns);
   require(shape.columns % shape.block == 0, "{}: {} inputs are not whole scale blocks of {}", name,
           shape.columns, shape.block);
+}
+
+void validate(const MoeOptions& options) {
+  const Activation& activation = options.activation;
+  for (const float constant : {activation.alpha, activation.beta, activation.linear_beta}) {
+    require(std::isfinite(constant) && constant > 0,
+            "the activation's constants must be finite and positive, not {}", constant);
+  }
+  require(activation.limit > 0, "the activation's limit must be positive, not {}",
+          activation.limit);
+  require(std::isfinite(options.routed_scale), "routed_scale must be finite");
 }
 
 void validate(const LayerSpec& spec) {

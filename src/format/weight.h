@@ -80,6 +80,8 @@ float static_scale(std::span<const Weight> parts, InputFormat input);
 
 void validate(const WeightShape& shape, const std::string& name);
 
+void validate(const MoeOptions& options);
+
 // Checks everything but the scale bytes, which packing reads on the device.
 void validate(const LayerSpec& spec);
 

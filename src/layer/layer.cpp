@@ -11,10 +11,11 @@
 namespace anyfp4::core {
 namespace {
 
-GemmStep gemm_of(const Projection& projection, Stage stage, Dtype dtype) {
+GemmStep gemm_of(const Projection& projection, const std::optional<InPlaceWeight>& given,
+                 Stage stage, Dtype dtype) {
   return {.stage = stage,
           .dtype = dtype,
-          .weights = projection.packed,
+          .weights = given ? pointing_at(*given, projection.packed) : projection.packed,
           .outputs = static_cast<int>(projection.shape.rows),
           .inputs = static_cast<int>(projection.shape.columns)};
 }
@@ -38,11 +39,14 @@ Schedule schedule_of(const Problem& batch, const Plan& plan) {
 
 }  // namespace
 
-Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout)
+Layer::Layer(const Backend& backend, const MoeOptions& moe, size_t workspace_limit)
     : backend_(&backend),
       device_(backend.tuned_device()),
-      moe_(spec.moe),
-      workspace_limit_(spec.workspace_limit != 0 ? spec.workspace_limit : SIZE_MAX) {
+      moe_(moe),
+      workspace_limit_(workspace_limit != 0 ? workspace_limit : SIZE_MAX) {}
+
+Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout)
+    : Layer(backend, spec.moe, spec.workspace_limit) {
   validate(spec);
   problem_.first = fused_shape(spec.parts);
   problem_.precision = spec.precision;
@@ -53,17 +57,38 @@ Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout
   problem_.layout = layout.value_or(default_layout(problem_, *device_));
   require((problem_.layout == Layout::kPanel) != device_->is_gpu(),
           "no kernel on {} reads the {} layout", backend.name(), name_of(problem_.layout));
-  if (!layout && awaits_admission(problem_, *device_)) {
-    warn_once(fmt::format(
-        "{} has native FP4 kernels, which are used once `anyfp4 tune` has checked them on it",
-        device_->name));
-  }
+  if (!layout) suggest_tuning();
 
   const bool gated = spec.down && spec.moe.activation.gated();
   first_ = pack_projection(backend, problem_.layout, spec.parts,
                            gated ? Role::kGatedInput : Role::kInput);
   if (spec.down) down_ = pack_projection(backend, problem_.layout, {&*spec.down, 1}, Role::kDown);
   problem_.scale_span = std::max(first_.scale_span, down_.scale_span);
+}
+
+Layer::Layer(const InPlaceSpec& spec, const Backend& backend)
+    : Layer(backend, spec.moe, spec.workspace_limit) {
+  require(spec.experts >= 0 && spec.experts <= kMaxExperts, "experts must be 0 to {}, not {}",
+          kMaxExperts, spec.experts);
+  validate(spec.moe);
+  const bool moe = spec.experts > 0;
+  first_ = in_place_projection(backend, spec.outputs, spec.inputs, spec.experts,
+                               moe && spec.moe.activation.gated());
+  if (moe) down_ = in_place_projection(backend, spec.inputs, spec.outputs, spec.experts, false);
+  problem_ = {.first = first_.shape,
+              .down = down_.shape,
+              .experts = spec.experts,
+              .layout = Layout::kBlackwell,
+              .in_place = true,
+              .precision = spec.precision};
+  suggest_tuning();
+}
+
+void Layer::suggest_tuning() const {
+  if (!awaits_admission(problem_, *device_)) return;
+  warn_once(fmt::format(
+      "{} has native FP4 kernels, which are used once `anyfp4 tune` has checked them on it",
+      device_->name));
 }
 
 Problem Layer::problem(int64_t tokens, int64_t top_k, Dtype dtype) const {
@@ -102,6 +127,15 @@ Problem Layer::piece(const Call& call) const {
   return of(ceil_div(call.tokens, ceil_div(call.tokens, fits)));
 }
 
+void Layer::validate_weights(const Call& call) const {
+  const auto check = [](const char* name, const std::optional<InPlaceWeight>& given, bool wanted) {
+    require(given.has_value() == wanted, "this layer {} {}", wanted ? "needs a" : "takes no", name);
+    if (given) validate(*given, name);
+  };
+  check("weight", call.weight, problem_.in_place);
+  check("down_weight", call.down_weight, problem_.in_place && problem_.is_moe());
+}
+
 void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   const bool on_gpu = device_->is_gpu();
   const int64_t element = bytes_of(call.dtype);
@@ -137,7 +171,10 @@ Plan Layer::plan(const Call& call) const { return select_plan(piece(call), *devi
 void Layer::run(const Call& call, const Plan& plan) const {
   if (call.tokens == 0) return;
   validate_arrays(call, workspace_bytes(call.tokens, call.routing.top_k));
+  validate_weights(call);
   Call part = call;
+  // A linear GEMM would load its weights early, while the kernel before it may be writing them.
+  if (problem_.in_place && !problem_.is_moe()) part.queue.dependent_launch = false;
   if (part.x_stride == 0) part.x_stride = inputs();
   if (part.out_stride == 0) part.out_stride = outputs();
   int64_t most = piece(call).tokens;
@@ -170,7 +207,8 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
 
   const Multiplier multiply{*backend_, call.queue, workspace, layout};
 
-  GemmStep first = gemm_of(first_, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
+  GemmStep first =
+      gemm_of(first_, call.weight, batch.is_moe() ? Stage::kExpertsUp : Stage::kLinear, call.dtype);
   first.x = call.x;
   first.x_stride = call.x_stride;
   first.schedule = schedule_of(batch, plan);
@@ -205,7 +243,7 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
                   call.queue);
   }
 
-  GemmStep down = gemm_of(down_, Stage::kExpertsDown, call.dtype);
+  GemmStep down = gemm_of(down_, call.down_weight, Stage::kExpertsDown, call.dtype);
   first.outputs = down.inputs;
   first.out = workspace + layout.hidden;
   first.out_stride = down.inputs;

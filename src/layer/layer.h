@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "layer/in_place.h"
 #include "layer/projection.h"
 #include "layer/workspace.h"
 #include "plan/planner.h"
@@ -21,12 +22,15 @@ struct Call {
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
   Queue queue;
-  std::string_view kernel;  // empty lets the planner choose
+  std::string_view kernel;              // empty lets the planner choose
+  std::optional<InPlaceWeight> weight;  // for a layer that reads its weights in place
+  std::optional<InPlaceWeight> down_weight;
 };
 
 class Layer {
  public:
   Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout = {});
+  Layer(const InPlaceSpec& spec, const Backend& backend);
 
   const Backend& backend() const { return *backend_; }
   const Device& device() const { return *device_; }  // as tuned when the layer was made
@@ -44,6 +48,10 @@ class Layer {
   void run(const Call& call, const Plan& plan) const;
 
  private:
+  Layer(const Backend& backend, const MoeOptions& moe, size_t workspace_limit);
+
+  void suggest_tuning() const;
+  void validate_weights(const Call& call) const;
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
   WorkspaceLayout layout_of(const Problem& batch) const;
   void run_piece(const Call& call, const Plan& plan) const;

@@ -47,7 +47,8 @@ void Multiplier::run_grouped(const GemmStep& gemm, QuantizeStep quantize) const 
       .sums = finishes ? workspace + layout.sums : gemm.out,
       .sums_stride = finishes ? round_up(gemm.rows(), 8) : gemm.out_stride,
       .scratch = workspace + layout.groups,
-      .scale_rows = linear ? nullptr : reinterpret_cast<int*>(workspace + layout.scale_rows)};
+      .scale_rows = linear ? nullptr : reinterpret_cast<int*>(workspace + layout.scale_rows),
+      .row_scales = reinterpret_cast<float*>(workspace + layout.group_row_scales)};
 
   quantize.grouped = true;
   quantize.scale_rows = step.scale_rows;

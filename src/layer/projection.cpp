@@ -72,6 +72,8 @@ Projection pack_projection(const Backend& backend, Layout layout, std::span<cons
   result.memory = backend.allocate(result.bytes);
   backend.fill(result.memory.get(), 0, result.bytes);
   packed.data = result.memory.get();
+  packed.scales = packed.data + packed.geometry.code_bytes();
+  packed.expert_scale_bytes = packed.expert_bytes;
   packed.row_scales = reinterpret_cast<float*>(packed.data + experts * packed.expert_bytes);
 
   std::vector<PackJob> jobs;

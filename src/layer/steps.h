@@ -219,8 +219,9 @@ struct GroupedStep {
   InputFormat format = InputFormat::kNvfp4;
   void* sums = nullptr;  // 16-byte aligned, as is each row
   int64_t sums_stride = 0;
-  uint8_t* scratch = nullptr;  // of grouped_scratch_bytes()
-  int* scale_rows = nullptr;   // for an MoE's QuantizeStep
+  uint8_t* scratch = nullptr;   // of grouped_scratch_bytes()
+  int* scale_rows = nullptr;    // for an MoE's QuantizeStep
+  float* row_scales = nullptr;  // [groups, rows], for weights that have only an expert's scale
 };
 
 // Writes a GroupedStep's descriptors, since only the device knows the groups' sizes.

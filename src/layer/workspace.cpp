@@ -46,6 +46,10 @@ WorkspaceLayout workspace_layout(const Problem& problem, const Device& device, b
   if (grouped) {
     layout.groups = take(grouped_scratch_bytes(groups, device.sm_count), 1);
     layout.scale_rows = take(problem.slots(), sizeof(int));
+    if (problem.in_place) {
+      layout.group_row_scales =
+          take(groups * std::max(problem.first.rows, problem.down.rows), sizeof(float));
+    }
     const int64_t rows =
         problem.is_moe() ? problem.slots() : std::min<int64_t>(problem.tokens, kMostStagedTokens);
     layout.sums = take(rows * round_up(problem.first.rows, 8), 2);

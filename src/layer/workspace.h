@@ -26,6 +26,7 @@ struct WorkspaceLayout {
   // For a grouped GEMM.
   size_t groups = 0;
   size_t scale_rows = 0;
+  size_t group_row_scales = 0;
   size_t sums = 0;
 
   size_t bytes = 0;

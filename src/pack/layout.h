@@ -164,4 +164,11 @@ constexpr int gated_row(int feature, bool up) {
   return feature / 8 * kStripRows + (up ? 8 : 0) + feature % 8;
 }
 
+// Where such a row is if each 128 are instead 64 up rows and then the same 64 gate rows, as they
+// are in weights that are read in place.
+constexpr int up_then_gate_row(uint32_t row) {
+  return static_cast<int>(row / 128 * 128 + (row / 8 % 2 == 1 ? 0 : 64) + row % 128 / 16 * 8 +
+                          row % 8);
+}
+
 }  // namespace anyfp4::core

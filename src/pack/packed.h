@@ -49,9 +49,45 @@ struct Packed {
   Layout layout = Layout::kTiled;
   ScaleCode scale_code = ScaleCode::kE5M3;
 
+  // The Blackwell layout can also be a caller's arrays, read in place. Its scales are then apart
+  // from its codes, and all of an expert's rows have one scale.
+  const uint8_t* scales = nullptr;
+  int64_t expert_scale_bytes = 0;
+  const float* expert_scales = nullptr;  // [experts], instead of row_scales
+  bool up_then_gate = false;
+
   constexpr uint8_t* expert_data(int expert) const { return data + expert * expert_bytes; }
+  constexpr const uint8_t* expert_block_scales(int expert) const {
+    return scales + expert * expert_scale_bytes;
+  }
   constexpr int64_t row_index(int expert, int row) const {
     return int64_t{expert} * geometry.rows + row;
+  }
+
+  // Kernels number rows as gated_row() does, and ask here where one lies.
+  template <typename L>
+  constexpr int stored_row(int row) const {
+    return L::kLayout == Layout::kBlackwell && up_then_gate ? up_then_gate_row(row) : row;
+  }
+
+  template <typename L>
+  constexpr const float* row_scale(int expert, int row) const {
+    return has_expert_scales<L>() ? expert_scales + expert : row_scales + row_index(expert, row);
+  }
+
+  template <typename L>
+  constexpr bool has_expert_scales() const {
+    return L::kLayout == Layout::kBlackwell && expert_scales != nullptr;
+  }
+
+  // Of a stored row. `g` is the geometry, with a block that the compiler knows.
+  template <typename L>
+  constexpr const uint8_t* block_scale(Geometry g, int expert, int row, int index) const {
+    if constexpr (L::kLayout == Layout::kBlackwell) {
+      return expert_block_scales(expert) + L::swizzle(g.columns / g.block, row, index);
+    } else {
+      return expert_data(expert) + L::scale_offset(g, row, index);
+    }
   }
 };
 

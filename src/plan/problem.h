@@ -15,7 +15,8 @@ struct Problem {
   WeightShape down;     // MoE only
   int64_t experts = 0;  // 0 for a linear layer
   Layout layout = Layout::kTiled;
-  int scale_span = 0;  // see pack/packed.h
+  bool in_place = false;  // the weights are the caller's arrays, which have no padding
+  int scale_span = 0;     // see pack/packed.h
   Precision precision = Precision::kA16;
 
   int64_t tokens = 0;
@@ -25,9 +26,8 @@ struct Problem {
 
   bool is_moe() const { return experts > 0; }
   int64_t slots() const { return tokens * top_k; }
-  int64_t stored_bytes() const {
-    return first.stored_bytes() + down.stored_bytes();
-  }  // an expert's
+  // An expert's.
+  int64_t stored_bytes() const { return first.stored_bytes() + down.stored_bytes(); }
   int64_t products_per_token() const {
     return top_k * (first.rows * first.columns + down.rows * down.columns);
   }

@@ -41,6 +41,13 @@ const char* native_refusal(const Kernel& kernel, const Problem& problem) {
     return kernel.input == InputFormat::kNvfp4 ? "it takes NVFP4 weights in blocks of 16"
                                                : "it takes MXFP4 weights";
   }
+  const auto is_whole = [](const WeightShape& shape) {
+    return shape.rows % BlackwellLayout::kRowMultiple == 0 &&
+           shape.columns % BlackwellLayout::kColumnMultiple == 0;
+  };
+  if (problem.in_place && !(is_whole(problem.first) && is_whole(problem.down))) {
+    return "it reads weights in place only if their sizes are multiples of 128";
+  }
   const auto scales = [&](const WeightShape& shape) {
     return round_up(std::max(shape.rows, problem.slots()), BlackwellLayout::kRowMultiple) *
            block_scales_in_row(kernel.input, shape.columns);

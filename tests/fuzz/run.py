@@ -1,6 +1,7 @@
 """`make fuzz`: seeds a reader from the fixtures, and runs libFuzzer on it."""
 
 import json
+import math
 import os
 import re
 import struct
@@ -14,6 +15,16 @@ FIXTURES = sorted(path.parent for path in (ROOT / "tests/fixtures").glob("*/conf
 WIDTHS = {"F32": 4, "I32": 4, "I64": 8, "BF16": 2, "F16": 2}
 
 
+def shrunk_shape(name, dtype, shape):
+    if len(shape) > 2 or (name.endswith("bias") and len(shape) == 2):
+        return [1, *shape[1:]]
+    if len(shape) == 2 and "scale" in name:
+        return [32, 2 if dtype == "F8_E4M3" else 1]
+    if len(shape) == 2:
+        return [32, 32 if dtype in WIDTHS else 16]
+    return [32] if name.endswith("pre_quant_scale") else shape
+
+
 def shrunk_header(folder):
     """A few tensors of each kind, with every size cut so that their data is small."""
     header, end = {}, 0
@@ -21,21 +32,10 @@ def shrunk_header(folder):
         data = file.read_bytes()
         for name, entry in json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]]).items():
             if re.search(r"experts\.(0\.|\D)|q_proj|mlp\d", name):
-                shape = entry["shape"]
-                header[name] = {"dtype": entry["dtype"], "shape": shape}
-    for name, entry in header.items():
-        shape = entry["shape"]
-        if len(shape) > 2 or (name.endswith("bias") and len(shape) == 2):
-            shape[0] = 1
-        elif len(shape) == 2:
-            columns = 32 if entry["dtype"] in WIDTHS else 16
-            shape[:] = 32, (2 if entry["dtype"] == "F8_E4M3" else 1) if "scale" in name else columns
-        elif name.endswith("pre_quant_scale"):
-            shape[:] = [32]
-        size = WIDTHS.get(entry["dtype"], 1)
-        for count in shape:
-            size *= count
-        entry["data_offsets"] = [end, end := end + size]
+                dtype = entry["dtype"]
+                shape = shrunk_shape(name, dtype, entry["shape"])
+                offsets = [end, end := end + WIDTHS.get(dtype, 1) * math.prod(shape)]
+                header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     return header
 
 

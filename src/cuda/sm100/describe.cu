@@ -17,10 +17,20 @@ __global__ void describe(const __grid_constant__ DescribeStep step) {
   for (int i = threadIdx.x; step.scale_rows != nullptr && i < tile.count; i += kDescribeThreads) {
     step.scale_rows[tile.first + i] = first_scales + i;
   }
+  // CUTLASS's epilogue wants a scale for each row.
+  const Packed& weights = gemm.weights;
+  const int64_t first_row = weights.row_index(tile.expert, 0);
+  const float* row_scales = weights.row_scale<BlackwellLayout>(tile.expert, 0);
+  if (weights.has_expert_scales<BlackwellLayout>()) {
+    float* repeated = step.row_scales + weights.row_index(group, 0);
+    const int rows = tile.count > 0 ? weights.geometry.rows : 0;
+    const float scale = *row_scales;
+    for (int i = threadIdx.x; i < rows; i += kDescribeThreads) repeated[i] = scale;
+    row_scales = repeated;
+  }
   if (threadIdx.x > 0) return;
 
   // Both operands have zeros up to a whole K, and rows of the output are whole pieces of 16 bytes.
-  const Packed& weights = gemm.weights;
   const int columns = weights.geometry.columns;
   const GroupShape shape{tile.count, round_up(gemm.rows(), 8), columns};
   using Scales = typename Groups<kInput>::ScaleConfig;
@@ -34,11 +44,10 @@ __global__ void describe(const __grid_constant__ DescribeStep step) {
   groups.x_block_layouts[group] = Scales::tile_atom_to_shape_SFA(shape);
   groups.x_scales[group] = gemm.x_scales + tile.first;
 
-  const int64_t first_row = weights.row_index(tile.expert, 0);
   groups.weights[group] = weights.expert_data(tile.expert);
-  groups.weight_blocks[group] = weights.expert_data(tile.expert) + weights.geometry.code_bytes();
+  groups.weight_blocks[group] = weights.expert_block_scales(tile.expert);
   groups.weight_block_layouts[group] = Scales::tile_atom_to_shape_SFB(shape);
-  groups.row_scales[group] = weights.row_scales + first_row;
+  groups.row_scales[group] = row_scales;
   if (groups.bias != nullptr) groups.bias[group] = weights.bias + first_row;
 
   groups.sums[group] = static_cast<uint16_t*>(step.sums) + tile.first * step.sums_stride;

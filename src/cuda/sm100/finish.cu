@@ -40,8 +40,11 @@ __global__ void finish(const __grid_constant__ FinishStep step) {
   const bool gated = gemm.gated();
   gemm.activation.visit([&](auto activate) {
     for (int column = 4 * threadIdx.x; column < gemm.outputs; column += 4 * kFinishThreads) {
-      const Quad gate = load_sums(sums + (gated ? gated_row(column, false) : column));
-      Quad y = gated ? load_sums(sums + gated_row(column, true)) : gate;
+      const auto row_of = [&](bool up) {
+        return gemm.weights.stored_row<BlackwellLayout>(gated_row(column, up));
+      };
+      const Quad gate = load_sums(sums + (gated ? row_of(false) : column));
+      Quad y = gated ? load_sums(sums + row_of(true)) : gate;
       const Quad scale = scales != nullptr ? load_quad(scales + column) : Quad{1, 1, 1, 1};
 #pragma unroll
       for (int i = 0; i < 4; ++i) y[i] = activate(gate[i], y[i]) * scale[i];

@@ -20,7 +20,7 @@ __device__ bool is_aligned(const Groups<kInput>& groups, int group) {
           address(groups.row_scales) | address(groups.sums)) %
                  16 ==
              0 &&
-         address(groups.weights) % 32 == 0 &&
+         address(groups.weights) % (kInput == InputFormat::kMxfp8 ? 32 : 16) == 0 &&
          (columns | cute::get<0>(groups.input_strides[group])) % 128 == 0 &&
          (rows | cute::get<0>(groups.sums_strides[group])) % 8 == 0;
 }

@@ -40,7 +40,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   static_assert(kTokens <= kLaunch.threads(), "a thread for each token's scales");
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Block block(params, kLaunch, shared);
+  const Block block(params, BlackwellLayout{}, kLaunch, shared);
   if (block.empty()) return;
   const uint32_t stages = ptx::shared_address(block.storage);
   const int steps = block.gemm.weights.geometry.columns / step_columns(kKernel);

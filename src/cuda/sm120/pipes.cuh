@@ -32,9 +32,11 @@ class WeightPipe {
     const uint32_t lane = threadIdx.x;
     const uint32_t warp = block.warp;
 
-    const int row = min(block.first_row + 32 * block.warp, geometry.rows - 32) + lane / 4;
+    const auto stored = [&](int row) { return packed.stored_row<BlackwellLayout>(row); };
+    const int row = stored(min(block.first_row + 32 * block.warp, geometry.rows - 32) + lane / 4);
     codes_ = ptx::opaque(weights + BlackwellLayout::chunk_offset(geometry, row, lane % 4));
-    eight_rows_ = BlackwellLayout::chunk_offset(geometry, 8, 0);
+    eight_rows_ = BlackwellLayout::chunk_offset(geometry, stored(8) - stored(0), 0);
+    sixteen_rows_ = BlackwellLayout::chunk_offset(geometry, stored(16) - stored(0), 0);
     codes_to_ = ptx::opaque(shared + swizzled<kRowBytes>(32 * warp + lane / 4, lane % 4));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -44,21 +46,26 @@ class WeightPipe {
 
     const uint32_t scales = shared + kStage.weight_scales;
     const int group_row = min(block.first_row + 128 * (block.warp / kGroups), geometry.rows - 128);
-    scales_ = ptx::opaque(weights + 16 * lane +
-                          BlackwellLayout::scale_offset(geometry, group_row, 4 * (warp % kGroups)));
+    scales_ =
+        ptx::opaque(16 * lane + packed.block_scale<BlackwellLayout>(
+                                    geometry, block.tile.expert, group_row, 4 * (warp % kGroups)));
     scales_to_ = ptx::opaque(scales + warp * kGroupBytes + 16 * lane);
     copies_scales_ = warp < kStage.rows / 128 * kGroups;
     // The MMA takes row g's scales from lane 4 g, and row g + 8's from lane 4 g + 1.
-    read_scales_ =
-        ptx::opaque(scales + BlackwellLayout::swizzle(kStage.scales_in_row,
-                                                      32 * warp + lane / 4 + lane % 2 * 8, 0));
+#pragma unroll
+    for (int strip = 0; strip < 2; ++strip) {
+      const int own = stored(32 * warp + strip * kStripRows + lane / 4 + lane % 2 * 8);
+      read_scales_[strip] =
+          ptx::opaque(scales + BlackwellLayout::swizzle(kStage.scales_in_row, own, 0));
+    }
   }
 
   __device__ void copy(uint32_t offset, uint32_t step, bool enabled) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       ptx::copy_async<16>(codes_to_ + offset + 8 * i * kRowBytes,
-                          codes_ + i * eight_rows_ + step * kRowBytes, enabled);
+                          codes_ + i % 2 * eight_rows_ + i / 2 * sixteen_rows_ + step * kRowBytes,
+                          enabled);
     }
     ptx::copy_async<16>(scales_to_ + offset, scales_ + uint64_t{step} * (kGroups * kGroupBytes),
                         enabled && copies_scales_);
@@ -72,18 +79,18 @@ class WeightPipe {
   __device__ uint32_t read_scales(uint32_t offset, int strip, int mma) const {
     const int index = mma * sizeof(ScalesOfMma<kInput>);
     return ptx::load_shared<ScalesOfMma<kInput>>(
-        read_scales_ + offset +
-        BlackwellLayout::swizzle(kStage.scales_in_row, strip * kStripRows, index));
+        read_scales_[strip] + offset + BlackwellLayout::swizzle(kStage.scales_in_row, 0, index));
   }
 
  private:
   const uint8_t* codes_;
   const uint8_t* scales_;
   int64_t eight_rows_;
+  int64_t sixteen_rows_;
   uint32_t codes_to_;
   uint32_t scales_to_;
   uint32_t read_codes_[2];
-  uint32_t read_scales_;
+  uint32_t read_scales_[2];
   bool copies_scales_;
 };
 

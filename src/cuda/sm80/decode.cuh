@@ -71,7 +71,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   extern __shared__ __align__(128) uint8_t shared[];
 
   const int k_warps = blockDim.y;
-  const Block block(params, {&kKernel, static_cast<int>(blockDim.z), k_warps}, shared);
+  const Block block(params, L{}, {&kKernel, static_cast<int>(blockDim.z), k_warps}, shared);
   if (block.empty()) return;
   const int warp_row = block.row_warp * kStrips * kStripRows;
   const int steps = ceil_div(block.gemm.inputs, kDecodeStepColumns);

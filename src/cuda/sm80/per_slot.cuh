@@ -18,10 +18,12 @@
 namespace anyfp4::core::sm80 {
 
 // A lane's row of a strip: its scale and bias.
+template <typename L>
 struct RowFinish {
   __device__ void load(const Packed& weights, int expert, int strip, bool with_bias) {
-    const int64_t index = weights.row_index(expert, strip * kStripRows + row_in_strip());
-    scale = __ldcg(weights.row_scales + index);
+    const int row = strip * kStripRows + row_in_strip();
+    const int64_t index = weights.row_index(expert, row);
+    scale = __ldcg(weights.row_scale<L>(expert, row));
     if (with_bias && weights.bias != nullptr) bias = __ldcg(weights.bias + index);
   }
 
@@ -63,7 +65,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   ptx::follow_previous_kernel();
   const int expert = strip * kStripRows < gemm.rows() ? gemm.routing.expert_of(slot) : -1;
   const bool filled = __any_sync(~0U, expert >= 0);
-  RowFinish finish;
+  RowFinish<L> finish;
   float sum = 0;
   if (filled) {
     work.start(expert);
@@ -159,7 +161,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
                                k_part, params.k_blocks * k_warps,
                                ptx::shared_address(parts + warps * kStripRows), warp);
   const bool filled = __any_sync(~0U, expert >= 0);
-  RowFinish finish;
+  RowFinish<L> finish;
   if (filled) {
     work.start_weights(expert);
     finish.load(gemm.weights, expert, strip, k_part == 0);

@@ -37,7 +37,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   static_assert(kStageBytes / kSplits % 128 == 0, "the swizzle needs rows of x on whole bank rows");
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Block block(params, kLaunch, shared);
+  const Block block(params, L{}, kLaunch, shared);
   if (block.empty()) return;
   const int split = block.k_warp;
   const uint32_t shared_x = ptx::shared_address(block.storage) + split * (kStageBytes / kSplits);

@@ -16,7 +16,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   constexpr int kTokens = kKernel.tokens;
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Block block(params, {&kKernel, kKernel.row_warps, kKernel.k_warps}, shared);
+  const Block block(params, L{}, {&kKernel, kKernel.row_warps, kKernel.k_warps}, shared);
   if (block.empty()) return;
   block.wait_for_input();
   const Packed& packed = block.gemm.weights;
@@ -30,19 +30,20 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   }
 
   for (int row = block.warp; row < block.rows; row += block.threads / 32) {
+    const int stored = packed.stored_row<L>(block.first_row + row);
     float totals[kTokens] = {};
     for (int index = threadIdx.x; index < block.gemm.inputs / kBlock; index += 32) {
       float sums[kTokens] = {};
 #pragma unroll 2
       for (int column = index * kBlock; column < (index + 1) * kBlock; ++column) {
-        const float code = e2m1_value(L::code(weights, geometry, block.first_row + row, column));
+        const float code = e2m1_value(L::code(weights, geometry, stored, column));
 #pragma unroll
         for (int token = 0; token < kTokens; ++token) {
           if (token < block.tile.count) sums[token] += code * static_cast<float>(x[token][column]);
         }
       }
       const float scale = stored_scale_value(
-          packed.scale_code, weights[L::scale_offset(geometry, block.first_row + row, index)]);
+          packed.scale_code, *packed.block_scale<L>(geometry, block.tile.expert, stored, index));
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) totals[token] += sums[token] * scale;
     }

@@ -28,7 +28,7 @@ class StripWarp {
       : StripWarp(gemm, x, strip, first, stride, rings + warp * kPerSlotRingBytes) {}
 
   __device__ void start(int expert) {
-    weights_.move_by(expert * expert_bytes_);
+    weights_.move_by(packed_, expert);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       copy_weights(stage * kStageBytes, first_ + stage * stride_);
@@ -39,7 +39,7 @@ class StripWarp {
 
   // The same in two halves, for an x that isn't ready yet.
   __device__ void start_weights(int expert) {
-    weights_.move_by(expert * expert_bytes_);
+    weights_.move_by(packed_, expert);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       copy_weights(stage * kStageBytes, first_ + stage * stride_);
@@ -92,7 +92,7 @@ class StripWarp {
       : weights_(gemm.weights, 0, strip, ring),
         addresses_(ring),
         decode_scales_(gemm.weights.scale_code),
-        expert_bytes_(gemm.weights.expert_bytes),
+        packed_(gemm.weights),
         x_(ptx::opaque(x + 8 * threadIdx.x)),
         x_to_(ptx::opaque(ring + kStepStripBytes + piece_offset(threadIdx.x))),
         x_read_(ptx::opaque(ring + kStepStripBytes + piece_offset(threadIdx.x % 4 * 4))),
@@ -115,7 +115,7 @@ class StripWarp {
   WeightPipe<L, kBlock, 1, 2> weights_;
   const typename LaneChunks<L, kBlock>::Addresses addresses_;
   const ScaleDecoder<T, L> decode_scales_;
-  const int64_t expert_bytes_;
+  const Packed& packed_;
   const T* const x_;
   const uint32_t x_to_;
   const uint32_t x_read_;

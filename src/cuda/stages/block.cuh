@@ -12,7 +12,8 @@ namespace anyfp4::core {
 class Block : public Team {
  public:
   // The shuffles tell the compiler that a warp's numbers are the same in all its lanes.
-  __device__ Block(const GemmParams& params, const Launch& launch, uint8_t* shared)
+  template <typename L>
+  __device__ Block(const GemmParams& params, L /*layout*/, const Launch& launch, uint8_t* shared)
       : Team(params.gemm, launch.rows(), launch.threads(), shared, header_bytes(launch)),
         k_warp(launch.k_warps > 1 ? __shfl_sync(~0U, threadIdx.y, 0) : 0),
         row_warp(__shfl_sync(~0U, threadIdx.z, 0)),
@@ -32,7 +33,14 @@ class Block : public Team {
     // A warp has at most 128 rows, so there is a thread for every four.
     if (const int row = 4 * thread; row < min(rows, gemm.weights.geometry.rows - first_row)) {
       const int64_t index = gemm.weights.row_index(tile.expert, first_row + row);
-      ptx::copy_async<16>(ptx::shared_address(row_scales + row), gemm.weights.row_scales + index);
+      const float* scales = gemm.weights.row_scale<L>(tile.expert, first_row + row);
+      const uint32_t to = ptx::shared_address(row_scales + row);
+      if (gemm.weights.has_expert_scales<L>()) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) ptx::copy_async<4>(to + 4 * i, scales);
+      } else {
+        ptx::copy_async<16>(to, scales);
+      }
       if (gemm.weights.bias != nullptr) {
         ptx::copy_async<16>(ptx::shared_address(bias + row), gemm.weights.bias + index);
       }

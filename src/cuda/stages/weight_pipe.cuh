@@ -28,8 +28,8 @@ class WeightPipe {
     const Geometry geometry{packed.geometry.rows, packed.geometry.columns, kBlock};
     __builtin_assume(geometry.rows > 0 && geometry.columns > 0);
     const auto row_of = [&](uint32_t strip, uint32_t row) {
-      const int result =
-          min(first_strip + strip, geometry.rows / kStripRows - 1) * kStripRows + row % kStripRows;
+      const int result = packed.stored_row<L>(
+          min(first_strip + strip, geometry.rows / kStripRows - 1) * kStripRows + row % kStripRows);
       __builtin_assume(result >= 0);
       return result;
     };
@@ -44,7 +44,10 @@ class WeightPipe {
       codes_[s] = ptx::opaque(weights + L::chunk_offset(geometry, row_of(s, lane / 2), lane % 2));
     }
     codes_to_ = ptx::opaque(shared + TiledLayout::chunk_in_tile(lane / 2, lane % 2));
-    eight_rows_ = L::chunk_offset(geometry, 8, 0) - L::chunk_offset(geometry, 0, 0);
+    const int64_t eight_rows = L::chunk_offset(geometry, packed.stored_row<L>(8), 0) -
+                               L::chunk_offset(geometry, packed.stored_row<L>(0), 0);
+    eight_rows_ = static_cast<int>(eight_rows / 16);
+    if constexpr (!kTiled && kTiles > 1) eight_rows_ = ptx::opaque(eight_rows_);
 
     const uint32_t strip = lane / kScalePieces;
     const uint32_t piece = lane % kScalePieces;
@@ -52,7 +55,7 @@ class WeightPipe {
     for (int i = 0; i < kScaleCopies; ++i) {
       const int row = row_of(strip + i * kLanes / kScalePieces, kTiled ? 0 : piece);
       scales_[i] =
-          ptx::opaque(weights + L::scale_offset(geometry, row, 0) + (kTiled ? 16 * piece : 0));
+          ptx::opaque(packed.block_scale<L>(geometry, expert, row, 0) + (kTiled ? 16 * piece : 0));
     }
     scales_to_ = ptx::opaque(shared + strip * kStripBytes + TiledLayout::kTileCodeBytes +
                              (kTiled ? 16 * piece : piece % 8 * 8 + piece / 8 * 4));
@@ -70,7 +73,7 @@ class WeightPipe {
       for (int half = 0; half < kTiles; ++half) {
         ptx::copy_async<16>(
             codes_to_ + offset + s * kStripBytes + TiledLayout::chunk_in_tile(8 * half, 0),
-            codes_[s] + uint64_t{tile} * kTileStep + half * eight_rows_, enabled);
+            codes_[s] + uint64_t{tile} * kTileStep + int64_t{half * 16} * eight_rows_, enabled);
       }
     }
     const uint64_t scale_step =
@@ -82,17 +85,19 @@ class WeightPipe {
     }
   }
 
-  __device__ void move_by(int64_t bytes) {
+  __device__ void move_by(const Packed& packed, int experts) {
+    const int64_t code_bytes = experts * packed.expert_bytes;
+    const int64_t scale_bytes = kTiled ? code_bytes : experts * packed.expert_scale_bytes;
 #pragma unroll
-    for (const uint8_t*& codes : codes_) codes = ptx::opaque(codes + bytes);
+    for (const uint8_t*& codes : codes_) codes = ptx::opaque(codes + code_bytes);
 #pragma unroll
-    for (const uint8_t*& scales : scales_) scales = ptx::opaque(scales + bytes);
+    for (const uint8_t*& scales : scales_) scales = ptx::opaque(scales + scale_bytes);
   }
 
  private:
   const uint8_t* codes_[kStrips];
   const uint8_t* scales_[kScaleCopies];
-  int64_t eight_rows_;
+  int eight_rows_;  // in chunks
   uint32_t codes_to_;
   uint32_t scales_to_;
   bool copies_scales_;

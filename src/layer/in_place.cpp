@@ -1,0 +1,47 @@
+#include "layer/in_place.h"
+
+#include "layer/arrays.h"
+
+namespace anyfp4::core {
+
+Projection in_place_projection(const Backend& backend, int64_t rows, int64_t columns,
+                               int64_t experts, bool gated) {
+  WeightShape shape{Format::kNvfp4, 16, rows, columns};
+  validate(shape, "weights in place");
+  // Kernels copy whole tiles, and there is no padding to copy.
+  require(rows % kStripRows == 0 && columns % 64 == 0 && (!gated || rows % 64 == 0),
+          "weights are read in place in tiles of {} x 64, which {} x {} is not made of",
+          gated ? 64 : kStripRows, rows, columns);
+  if (gated) shape.rows *= 2;
+  packed_bytes(Layout::kBlackwell, shape, experts);  // refuses sizes that overflow
+
+  const Geometry geometry{static_cast<int>(shape.rows), static_cast<int>(columns), shape.block};
+  const Packed packed{.geometry = geometry,
+                      .expert_bytes = geometry.code_bytes(),
+                      .layout = Layout::kBlackwell,
+                      .scale_code = ScaleCode::kE4M3,
+                      .expert_scale_bytes = round_up(shape.rows, BlackwellLayout::kRowMultiple) *
+                                            (columns / shape.block),
+                      .up_then_gate = gated};
+  backend.prepare(packed);
+  return {.packed = packed, .shape = shape};
+}
+
+void validate(const InPlaceWeight& weight, const char* name) {
+  try {
+    require_array("codes", weight.codes, 16);
+    require_array("scales", weight.scales, 16);
+    require_array("global_scale", weight.global_scale, sizeof(float));
+  } catch (const Error& error) {
+    fail(error.status(), "{}->{}", name, error.what());
+  }
+}
+
+Packed pointing_at(const InPlaceWeight& weight, Packed packed) {
+  packed.data = static_cast<uint8_t*>(const_cast<void*>(weight.codes));  // Only packing writes.
+  packed.scales = static_cast<const uint8_t*>(weight.scales);
+  packed.expert_scales = weight.global_scale;
+  return packed;
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,128 @@
+// Weights in TensorRT-Edge-LLM's layout, read in place by every kernel that can.
+
+#include <gmock/gmock.h>
+
+#include "device_test.h"
+#include "edge_llm.h"
+#include "format/names.h"
+
+namespace anyfp4::core {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class InPlaceTest : public DeviceTest {
+ protected:
+  static void expect_in_place(LayerSpec spec, const Inputs& inputs) {
+    spec.precision = Precision::kA4;
+    const Layer layer(in_place_spec(spec), backend());
+    EXPECT_EQ(layer.packed_bytes(), 0);
+    const Exported first(backend(), spec.parts);
+    const Exported down(backend(), {spec.down ? &*spec.down : spec.parts.data(), 1});
+    Trial trial(layer, inputs);
+    trial.call().weight = first.weight();
+    if (spec.down) trial.call().down_weight = down.weight();
+
+    Reference reference(spec, inputs);
+    const bool whole = spec.inputs() % 128 == 0 && spec.parts[0].shape.rows % 128 == 0;
+    for (const Precision precision : {Precision::kA16, Precision::kA4}) {
+      for (const std::string_view kernel : kernels(
+               Layout::kBlackwell, precision, spec.down.has_value(), inputs.tokens, inputs.top_k)) {
+        if (precision == Precision::kA4 && (!whole || kernel.find("nvfp4") == std::string::npos))
+          continue;
+        SCOPED_TRACE(fmt::format("kernel '{}', {}, {} tokens, {}x{}", kernel, name_of(inputs.dtype),
+                                 inputs.tokens, spec.parts[0].shape.rows, spec.inputs()));
+        trial.call().kernel = kernel;
+        trial.poison();
+        layer.run(trial.call());
+        expect_match(reference, layer, trial);
+      }
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(On, InPlaceTest, testing::Values("cpu", "cuda"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(InPlaceTest, SmallLayersWithAGate) {
+  const LayerSpec spec = exportable(random(), 128, 128, 2, ActivationKind::kSwiglu);
+  expect_in_place(spec, random_inputs(random(), spec, 3, 2, Dtype::kFp16));
+}
+
+// Sizes that fill the scales' tiles of 128 rows, and sizes that don't.
+TEST_P(InPlaceTest, LinearAndExpertsOfEachShape) {
+  for (const auto& [inputs, outputs, experts, activation] :
+       {std::tuple{384, 384, 0, ActivationKind::kSwiglu},
+        {192, 176, 0, ActivationKind::kSwiglu},
+        {256, 384, 5, ActivationKind::kSwiglu},
+        {320, 192, 5, ActivationKind::kGeglu},
+        {384, 256, 5, ActivationKind::kRelu2},
+        {192, 320, 5, ActivationKind::kRelu2}}) {
+    const LayerSpec spec = exportable(random(), inputs, outputs, experts, activation);
+    for (const auto& [tokens, dtype] :
+         {std::pair{1, Dtype::kFp16}, {9, Dtype::kBf16}, {150, Dtype::kFp16}}) {
+      expect_in_place(spec, random_inputs(random(), spec, tokens, 3, dtype));
+    }
+  }
+}
+
+// Packing would have cleaned these up.
+TEST_P(InPlaceTest, A1EveryLegalScale) {
+  LayerSpec spec{
+      .parts = {made_of(
+          sized(kFormats[0], 128, 128), [](int64_t r, int64_t k) { return (r + k) % 16; },
+          [](int64_t row, int64_t) { return row % 127; })}};
+  spec.parts[0].experts[0].global_scale = 1.0F / 64;
+  for (const Dtype dtype : dtypes())
+    expect_in_place(spec, random_inputs(random(), spec, 2, 1, dtype));
+}
+
+TEST_P(InPlaceTest, WhatCannotBeReadSaysWhy) {
+  const auto expect_refusal = [](const std::function<void()>& action, const char* cause) {
+    EXPECT_THAT(action, ThrowsMessage<Error>(HasSubstr(cause)));
+  };
+  for (const auto& [spec, cause] : {std::pair{InPlaceSpec{96, 16}, "16 x 96 is not"},
+                                    {InPlaceSpec{64, 24}, "24 x 64 is not"},
+                                    {InPlaceSpec{64, 32, 2}, "tiles of 64 x 64"},
+                                    {InPlaceSpec{0, 64}, "empty or too large"},
+                                    {InPlaceSpec{1 << 29, 1 << 29, 1 << 20}, "too large"},
+                                    {InPlaceSpec{64, 64, -1}, "experts must be"}}) {
+    expect_refusal([&spec = spec] { const Layer layer(spec, backend()); }, cause);
+  }
+
+  const LayerSpec spec = exportable(random(), 64, 64, 2, ActivationKind::kRelu2);
+  const Layer layer(in_place_spec(spec), backend());
+  const Exported exported(backend(), spec.parts);
+  Trial trial(layer, random_inputs(random(), spec, 1, 1, Dtype::kFp16));
+  Call& call = trial.call();
+  expect_refusal([&] { layer.run(call); }, "needs a weight");
+  call.weight = exported.weight();
+  expect_refusal([&] { layer.run(call); }, "needs a down_weight");
+  InPlaceWeight shifted = exported.weight();
+  shifted.scales = static_cast<const uint8_t*>(shifted.scales) + 4;
+  call.down_weight = shifted;
+  expect_refusal([&] { layer.run(call); }, "down_weight->scales must start at a multiple of 16");
+  expect_refusal([&] { Layer(spec, backend()).run(call); }, "takes no weight");
+}
+
+TEST(InPlace, NativeKernelsTakeOnlyWholeTiles) {
+  for (const int capability : {110, 120}) {
+    const Device device = after_tune(describe_gpu(capability, ANYFP4_ALL_IMAGES));
+    for (const int64_t width : {2688, 2624}) {
+      const Problem problem{.first = sized(kFormats[0], width, 1024),
+                            .down = sized(kFormats[0], 1024, width),
+                            .experts = 512,
+                            .layout = Layout::kBlackwell,
+                            .in_place = true,
+                            .precision = Precision::kA4,
+                            .tokens = 4096,
+                            .top_k = 22,
+                            .dtype = Dtype::kFp16};
+      EXPECT_EQ(select_plan(problem, device).first.kernel->is_native(), width % 128 == 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyfp4::core
