@@ -154,6 +154,8 @@ TEST(Misuse, SizesThatOverflowAreRefused) {
 }
 
 TEST(Misuse, AnyAllocationMayFailWhileALayerIsMade) {
+  // With a slash at its end; see base/paths.h.
+  setenv("ANYFP4_CACHE_DIR", "/no/such/cache/", 1);  // NOLINT(concurrency-mt-unsafe)
   const Checkpoint checkpoint(kFolder);
   const LayerOptions options = on_cpu();
   const Layer first = checkpoint.moe(kExperts, options);
@@ -171,6 +173,7 @@ TEST(Misuse, AnyAllocationMayFailWhileALayerIsMade) {
     ASSERT_EQ(live_blocks, before) << allowed;
   }
   EXPECT_GT(allowed, 10);
+  unsetenv("ANYFP4_CACHE_DIR");  // NOLINT(concurrency-mt-unsafe)
 
   const Layer last(handle);
   const Token expected(first);

@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "base/paths.h"
+
 namespace anyfp4::core {
 namespace {
 
@@ -16,7 +18,7 @@ std::filesystem::path config_path(const std::filesystem::path& folder) {
   if (!std::filesystem::is_directory(folder, error)) {
     refuse(folder, "{}", error ? error.message() : "name the checkpoint's folder, not a file");
   }
-  return folder / "config.json";
+  return path_in(folder, "config.json");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cctype>
 #include <unordered_map>
 
+#include "base/paths.h"
 #include "checkpoint/dialects.h"
 
 namespace anyfp4::core {
@@ -128,7 +129,7 @@ void scan_stack(Scanner& scanner, const Tensor& codes, bool down) {
 
 std::optional<Quantization> read_modelopt(const Config& config) {
   // Older exports have only the side file, and some list quantized_layers only there.
-  const auto side_path = config.path().parent_path() / "hf_quant_config.json";
+  const auto side_path = path_in(config.path().parent_path(), "hf_quant_config.json");
   if (std::filesystem::exists(side_path)) {
     const Json side = read_json(side_path);
     const Json& section = member(side, "quantization");

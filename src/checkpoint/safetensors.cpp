@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 
+#include "base/paths.h"
 #include "checkpoint/json_stream.h"
 #include "checkpoint/limits.h"
 #include "format/numbers.h"
@@ -168,10 +169,10 @@ std::string Tensor::description() const {
 bool Tensors::any_in(const fs::path& folder) { return !shards_in(folder).empty(); }
 
 Tensors::Tensors(const fs::path& folder) {
-  const fs::path index_path = folder / "model.safetensors.index.json";
+  const fs::path index_path = path_in(folder, "model.safetensors.index.json");
   const Index index = fs::exists(index_path) ? read_index(index_path) : Index{};
   for (const std::string& shard : index.shards) {
-    files_.emplace_back(folder / fs::path(shard).lexically_normal());
+    files_.emplace_back(path_in(folder, fs::path(shard).lexically_normal()));
   }
   if (files_.empty()) {
     for (const fs::path& shard : shards_in(folder)) files_.emplace_back(shard);

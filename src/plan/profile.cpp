@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/output_file.h"
+#include "base/paths.h"
 #include "base/warn.h"
 
 namespace anyfp4::core {
@@ -67,7 +68,7 @@ fs::path profile_path(const ProfileKey& key) {
                                         {"XDG_CACHE_HOME", "anyfp4"},
                                         {"HOME", ".cache/anyfp4"}}) {
     if (const fs::path folder = environment(variable); !folder.empty())
-      return folder / below / name;
+      return path_in(path_in(folder, below), name);
   }
   return {};
 }
