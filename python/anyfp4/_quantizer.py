@@ -33,6 +33,15 @@ def require_shape(folder: Path, name: str, found: Sequence[int], expected: Seque
         )
 
 
+def keep_activations_in(model: Any, dtype: torch.dtype) -> None:
+    """transformers holds some of DeepSeek-V4 in FP32, and then multiplies that by 16-bit layers."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.to(dtype)
+        elif type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(lambda _module, _inputs, output: output.to(dtype))
+
+
 class Llama4Moe(torch.nn.Module):  # type: ignore[misc]
     """transformers gives every Llama-4 expert every token, so its experts take no routing."""
 
@@ -111,6 +120,8 @@ class AnyFp4Quantizer(HfQuantizer):  # type: ignore[misc]
             name: model.get_submodule(place).weight for name, place in self._fp8_layers.items()
         }
         _fp8.apply_scales(self._folder, weights)
+        if model.config.model_type == "deepseek_v4":
+            keep_activations_in(model, model.get_input_embeddings().weight.dtype)
 
     def _replace(
         self, model: Any, place: str, checkpoint: Checkpoint, layer: dict[str, Any]

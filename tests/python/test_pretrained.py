@@ -28,12 +28,12 @@ def logits_of(model):
     return model(TOKENS.to(model.device), use_cache=False).logits.float().cpu()
 
 
-def expect_dequantized_logits(folder, plain, device):
+def expect_dequantized_logits(folder, plain, device, always_fp16=False):
     reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(
         False
     )
     expected = logits_of(reference)
-    dtype = torch.float32 if device == "cpu" else torch.float16
+    dtype = torch.float32 if device == "cpu" and not always_fp16 else torch.float16
     model = anyfp4.from_pretrained(folder, device, "a16", dtype=dtype)
     ours = [own for own in model.modules() if isinstance(own, anyfp4.nn.Linear | anyfp4.nn.MoE)]
     assert len(ours) == sum(
@@ -41,7 +41,7 @@ def expect_dequantized_logits(folder, plain, device):
     )
     # A logit lies behind a few dozen roundings that are each this share of it, in either direction.
     # Eight deviations of their sum are under 64 of them. Sums in FP32 round at each step too.
-    roundoff = 8 * 2**-24 if device == "cpu" else 2**-11
+    roundoff = 8 * 2**-24 if dtype == torch.float32 else 2**-11
     tolerance = 64 * roundoff * expected.square().mean().sqrt()
     torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=tolerance)
     return model
@@ -90,7 +90,11 @@ def test_deepseek_v4_in_its_own_dialect(tiny, device, tmp_path):
     config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
     folder = write_model(tmp_path / "official", tensors, config)
     assert anyfp4.Checkpoint(folder).dialect == "deepseek-v4"
-    expect_dequantized_logits(folder, dequantize(folder, tmp_path / "plain"), device)
+    # Parts of this model stay in FP32, whatever its dtype.
+    for always_fp16 in (False, True):
+        expect_dequantized_logits(
+            folder, dequantize(folder, tmp_path / "plain"), device, always_fp16
+        )
 
 
 @pytest.mark.parametrize(
