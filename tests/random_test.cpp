@@ -61,7 +61,10 @@ class Case {
     const int64_t experts = spec.down ? std::ssize(spec.down->experts) : 1;
     const int64_t top_k = std::min(up_to(8), experts);
     const auto spread = static_cast<Spread>(one_in(2) ? 0 : engine_() % 4);
-    inputs = random_inputs(random_, spec, up_to(400), top_k, dtype, spread);
+    // The few cases that are largest in every direction would take most of the reference's time.
+    const int64_t products = top_k * spec.inputs() * fused_shape(spec.parts).rows;
+    const int64_t tokens = std::min(up_to(400), std::max<int64_t>(40'000'000 / products, 20));
+    inputs = random_inputs(random_, spec, tokens, top_k, dtype, spread);
     if (one_in(2)) inputs.ids_dtype = Dtype::kInt64;
     if (!one_in(3)) return;
     for (int64_t& id : inputs.ids) id = one_in(4) ? -1 : id;

@@ -47,6 +47,7 @@ Bounded dot(std::span<const double> weights, std::span<const Bounded> x) {
   double magnitude = 0;
   double inherited = 0;
   double inherited_squares = 0;
+#pragma omp simd reduction(+ : sum, magnitude, inherited, inherited_squares)
   for (size_t k = 0; k < weights.size(); ++k) {
     const double product = weights[k] * x[k].value;
     const double spread = std::abs(weights[k]) * x[k].error;

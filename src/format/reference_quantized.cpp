@@ -104,13 +104,15 @@ double fp8_accumulation_error(std::span<const double> weights, std::span<const B
   for (size_t first = 0; first < x.size(); first += kGroup) {
     double signed_sum = 0;
     double magnitude = 0;
-    for (size_t k = first; k < std::min(first + kGroup, x.size()); ++k) {
+    const size_t end = std::min(first + kGroup, x.size());
+#pragma omp simd reduction(+ : signed_sum, magnitude)
+    for (size_t k = first; k < end; ++k) {
       const double product = weights[k] * x[k].value;
       signed_sum += product;
       // A subnormal is aligned as if it were the least normal number.
-      magnitude += product == 0 ? 0
-                                : std::max(std::abs(weights[k]), kLeastNormal) *
-                                      std::max(std::abs(x[k].value), kLeastNormal);
+      const double aligned = std::max(std::abs(weights[k]), kLeastNormal) *
+                             std::max(std::abs(x[k].value), kLeastNormal);
+      magnitude += product == 0 ? 0 : aligned;
     }
     within_group = std::max(within_group, (magnitude + std::abs(signed_sum)) / 2);
     lowest = std::min(lowest, sum);
@@ -122,6 +124,7 @@ double fp8_accumulation_error(std::span<const double> weights, std::span<const B
 
   double drift = 0;
   double squares = 0;
+#pragma omp simd reduction(+ : drift, squares)
   for (size_t k = 0; k < x.size(); ++k) {
     const double units = weights[k] * x[k].value * (1 / unit);
     const double lost = units - static_cast<int>(units);
