@@ -1,24 +1,27 @@
 """Times whole models on a GPU, with random weights: NVFP4 through anyfp4, and BF16 through torch.
 
-Both are transformers' own model inside one CUDA graph: as it is, and then with torch's one kernel
-for each norm, which transformers spells out in eight. "Not ours" is the same graph with each of our
-layers replaced by a constant, so it is attention, norms, routers and the head.
+Both are transformers' own model inside one CUDA graph: as it is, and then with the small kernels
+between the layers fused. "Not ours" is the same graph with each of our layers replaced by a
+constant, so it is attention, norms, routers and the head.
 """
 
 import argparse
 import gc
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import anyfp4
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+from torch.nn import functional
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, StaticCache
 
 COMMON = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "dtype": "bfloat16"}
 # fmt: off
@@ -115,21 +118,47 @@ def step_ms_without_ours(model: Any, tokens: int) -> float:
     return ms
 
 
-def fuse_norms(model: Any) -> None:
-    for own in model.modules():
-        if type(own).__name__.endswith("RMSNorm"):
-            own.forward = partial(
-                torch.nn.functional.rms_norm,
-                normalized_shape=own.weight.shape,
-                weight=own.weight,
-                eps=own.variance_epsilon,
-            )
+def attend(
+    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """A prefill is plainly causal and a decoded token sees the whole cache, so it needs no mask."""
+    out = functional.scaled_dot_product_attention(
+        q, k, v, is_causal=q.shape[2] > 1, scale=options["scaling"], enable_gqa=True
+    )
+    return out.transpose(1, 2), None
+
+
+AttentionInterface.register("unmasked", attend)
+gate = torch.compile(lambda g, u: functional.silu(g) * u, dynamic=False)
+
+
+@contextmanager
+def fused(model: Any) -> Iterator[None]:
+    """One kernel for each norm, rotary embedding, activation and attention, as engines have."""
+    with ExitStack() as stack:
+
+        def replace(owner: object, name: str, value: object) -> None:
+            stack.enter_context(patch.object(owner, name, value))
+
+        source = sys.modules[type(model).__module__]
+        rotate = torch.compile(source.apply_rotary_pos_emb, dynamic=False)
+        replace(source, "apply_rotary_pos_emb", rotate)
+        replace(model.config, "_attn_implementation_internal", "unmasked")
+        for own in model.modules():
+            if type(own).__name__.endswith("RMSNorm"):
+                options = own.weight.shape, own.weight, own.variance_epsilon
+                replace(own, "forward", lambda x, o=options: functional.rms_norm(x, *o))
+            elif type(own).__name__.endswith("MLP"):
+                replace(
+                    own, "forward", lambda x, m=own: m.down_proj(gate(m.gate_proj(x), m.up_proj(x)))
+                )
+        yield
 
 
 def each_way(model: Any, batches: list[int]) -> Iterator[tuple[str, int]]:
-    yield from (("plain norms", tokens) for tokens in batches)
-    fuse_norms(model)
-    yield from (("fused norms", tokens) for tokens in batches)
+    yield from (("as it is", tokens) for tokens in batches)
+    with fused(model):
+        yield from (("fused", tokens) for tokens in batches)
 
 
 def bytes_in_use() -> int:
