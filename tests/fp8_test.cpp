@@ -3,6 +3,7 @@
 #include "format/fp8.h"
 
 #include "device_test.h"
+#include "format/reference_quantized.h"
 
 namespace anyfp4::core {
 namespace {
@@ -25,6 +26,19 @@ TEST(Fp8, ARowsScaleIsTheLeastPowerOfTwoThatClipsNothing) {
   EXPECT_EQ(fp8_scale(0x1.FEp127F, 0), 0x1p120F);
   EXPECT_EQ(fp8_scale(0x1p-133F, 0), 0x1p-126F);
   EXPECT_EQ(fp8_scale(0, 0), 0x1p-126F);
+}
+
+// These sum exactly, to -13128. With 2.25 for the 2.5 they come to -13180, and an H100 gives
+// -13184.
+TEST(Fp8, TheAccumulatorsBoundCoversEachValueThatAnInputMayHave) {
+  const std::vector<double> weights = {160, -320, -160, 52, -80, -160, 52, -52, -80, -52, 208, 208};
+  Values x;
+  for (const double value : {160., 240., 5., 20., 256., 18., 40., 88., 32., 144., 2.5, 352.}) {
+    x.push_back({value, 0});
+  }
+  EXPECT_EQ(fp8_accumulation_error(weights, x), 0);
+  x[10].error = 0.25;
+  EXPECT_GE(fp8_accumulation_error(weights, x), 4);
 }
 
 TEST_P(DeviceTest, AStaticScaleIsUsedOnlyWhereItIsSafe) {

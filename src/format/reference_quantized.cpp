@@ -107,12 +107,12 @@ double fp8_accumulation_error(std::span<const double> weights, std::span<const B
     const size_t end = std::min(first + kGroup, x.size());
 #pragma omp simd reduction(+ : signed_sum, magnitude)
     for (size_t k = first; k < end; ++k) {
-      const double product = weights[k] * x[k].value;
-      signed_sum += product;
+      signed_sum += weights[k] * x[k].value;
+      const double largest = std::abs(x[k].value) + x[k].error;
       // A subnormal is aligned as if it were the least normal number.
-      const double aligned = std::max(std::abs(weights[k]), kLeastNormal) *
-                             std::max(std::abs(x[k].value), kLeastNormal);
-      magnitude += product == 0 ? 0 : aligned;
+      const double aligned =
+          std::max(std::abs(weights[k]), kLeastNormal) * std::max(largest, kLeastNormal);
+      magnitude += weights[k] * largest == 0 ? 0 : aligned;
     }
     within_group = std::max(within_group, (magnitude + std::abs(signed_sum)) / 2);
     lowest = std::min(lowest, sum);
@@ -127,7 +127,9 @@ double fp8_accumulation_error(std::span<const double> weights, std::span<const B
 #pragma omp simd reduction(+ : drift, squares)
   for (size_t k = 0; k < x.size(); ++k) {
     const double units = weights[k] * x[k].value * (1 / unit);
-    const double lost = units - static_cast<int>(units);
+    // A kernel may have another value for an input with an error, and lose up to a unit of that.
+    const double lost =
+        weights[k] * x[k].error != 0 ? std::copysign(1.0, units) : units - static_cast<int>(units);
     drift += lost;
     squares += lost * lost;
   }
