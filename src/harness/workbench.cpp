@@ -105,6 +105,8 @@ std::vector<Timing> Workbench::examine(const Kernel& kernel) {
     }
   }
   if (kernel.family == Family::kCpu || kernel.family == Family::kScalar) return {};
+  // A twin's time says nothing of the GPU that it stands in for, and would be minutes.
+  if (kernel.is_native() && backend_->device().is_twin) return {};
 
   // One tile to an expert is bound by memory, and many by arithmetic.
   Subject& large = subject(kernel.is_for_moe() ? Shape::kLargeMoe : Shape::kLargeLinear,
