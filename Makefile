@@ -127,6 +127,7 @@ fuzz:
 	done
 
 # Needs Debian. nvcc is the host's, and NVIDIA's wheel has the runtime for Arm.
+# The tests left out are too large to emulate, or measure or start processes.
 ARM_CUDA := $(abspath build/aarch64/cuda)
 test-aarch64:
 	dpkg --add-architecture arm64
@@ -137,4 +138,4 @@ test-aarch64:
 	cmake --preset aarch64 -DANYFP4_TESTS=ON -DANYFP4_CUDA_LIBRARIES=$(ARM_CUDA)/nvidia/cu13/lib
 	cmake --build --preset aarch64 -j $(JOBS)
 	qemu-aarch64 -cpu cortex-a76 build/aarch64/tests/anyfp4_tests \
-	  --gtest_filter='-*.C7*:*.I2*:*.G1*:*Tune*'
+	  --gtest_filter='-*.C1*:*.C7*:*.I2*:*.G1*:*Tune*'

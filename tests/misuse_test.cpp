@@ -98,6 +98,7 @@ TEST(Misuse, EveryPointerMayBeNull) {
   refused_layer([&](auto to) { return anyfp4_linear_create(&no_weight, 1, nullptr, to); },
                 "weight");
   refused_layer([&](auto to) { return anyfp4_moe_create({}, {}, {}, {}, {}, to); }, "down");
+  refused_layer([&](auto to) { return anyfp4_in_place_create({}, {}, {}, to); }, "shape");
   refused_layer([&](auto to) { return anyfp4_checkpoint_moe({}, kExperts, {}, to); }, "checkpoint");
   refused_layer([&](auto to) { return anyfp4_checkpoint_moe(open, nullptr, {}, to); }, "name");
   refused_layer([&](auto to) { return anyfp4_checkpoint_linear(open, {}, 1, {}, to); }, "names");

@@ -58,6 +58,18 @@ TEST(Operation, KeepsToTheWorkspaceThatTheEngineReserved) {
   EXPECT_EQ(loaded->stored(0), built->stored(7));
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe)
+TEST(Operation, TheEnvironmentsPrecisionWins) {
+  const auto precision = [] {
+    return moe_kind().create(small_moe(), false)->stored(1)["precision"];
+  };
+  setenv("ANYFP4_PRECISION", "a16", 1);
+  EXPECT_EQ(precision(), Value("a16"));
+  unsetenv("ANYFP4_PRECISION");
+  EXPECT_EQ(precision(), Value("a4"));
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
 TEST(Operation, BadAttributesAreNamed) {
   for (const auto& [changes, cause] : std::vector<std::pair<Attributes, const char*>>{
            {{{"top_k", 13}}, "top_k must be 1 to num_experts"},
