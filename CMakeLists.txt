@@ -10,7 +10,6 @@ option(ANYFP4_CUTLASS "Use CUTLASS, for the native kernels of SM100, SM103 and S
 option(ANYFP4_TESTS "Build the tests" OFF)
 option(ANYFP4_FUZZ "Build the fuzzer, which needs Clang" OFF)
 option(ANYFP4_PYTHON "Build the Python extension" OFF)
-set(TENSORRT_INCLUDE_DIR "" CACHE PATH "TensorRT's headers, to build the TensorRT plugins")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

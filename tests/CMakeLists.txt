@@ -1,7 +1,7 @@
 add_library(anyfp4_edge_llm STATIC edge_llm.cpp)
 target_include_directories(anyfp4_edge_llm PUBLIC .)
 target_link_libraries(anyfp4_edge_llm PUBLIC anyfp4_harness anyfp4_operations GTest::gtest)
-if(TENSORRT_INCLUDE_DIR)
+if(TARGET anyfp4_tensorrt)
   add_subdirectory(tensorrt)
 endif()
 

@@ -2,10 +2,15 @@
 add_library(anyfp4_operations STATIC EXCLUDE_FROM_ALL linear.cpp moe.cpp operation.cpp)
 target_include_directories(anyfp4_operations PUBLIC . PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(anyfp4_operations PUBLIC anyfp4 fmt::fmt-header-only)
+
+# A project that includes ours may have a variable of this name for its own use.
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()
+endif()
+set(TENSORRT_INCLUDE_DIR "" CACHE PATH "TensorRT's headers, to build the TensorRT plugins")
 if(NOT TENSORRT_INCLUDE_DIR)
   return()
 endif()
-
 if(NOT EXISTS ${TENSORRT_INCLUDE_DIR}/NvInferRuntime.h OR NOT ANYFP4_WITH_CUDA)
   message(FATAL_ERROR "anyfp4: the TensorRT plugins need nvcc, and NvInferRuntime.h in "
     "TENSORRT_INCLUDE_DIR (${TENSORRT_INCLUDE_DIR})")
