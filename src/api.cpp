@@ -89,8 +89,7 @@ Weight to_weight(const anyfp4_weight* pointer, const std::string& name) {
   const WeightShape shape{format, given.block != 0 ? given.block : usual_block(format), given.rows,
                           given.columns};
   validate(shape, name);
-  require(given.experts >= 0 && given.experts <= kMaxExperts, "{}: experts must be 0 to {}, not {}",
-          name, kMaxExperts, given.experts);
+  validate_experts(given.experts, name);
   const int64_t experts = std::max<int64_t>(given.experts, 1);
   require(shape.stored_bytes() <= INT64_MAX / experts, "{}: its size overflows", name);
 

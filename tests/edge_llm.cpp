@@ -13,12 +13,6 @@ namespace {
 
 using tensorrt::Shape;
 
-Memory on_device(const Backend& backend, const std::vector<uint8_t>& bytes) {
-  Memory memory = backend.allocate(bytes.size());
-  backend.copy(memory.get(), bytes.data(), bytes.size());
-  return memory;
-}
-
 // The `count` best, and the lower index first in a tie.
 std::vector<int64_t> best(const std::vector<double>& values, int64_t count) {
   std::vector<int64_t> order(values.size());
@@ -53,8 +47,8 @@ Exported::Exported(const Backend& backend, std::span<const Weight> parts) {
       }
     }
   }
-  codes_ = on_device(backend, codes);
-  scales_ = on_device(backend, scales);
+  codes_ = upload_bytes<uint8_t>(backend, codes);
+  scales_ = upload_bytes<uint8_t>(backend, scales);
   alpha_ = upload(backend, alpha, Dtype::kFp32);
 }
 

@@ -50,8 +50,9 @@ void finish_strip(const GemmStep& step, int expert, int first_row, int out_row, 
   const int64_t first = weights.row_index(expert, first_row);
   const float factor = step.weights_on_input ? router_weight(step.routing, step.slot(out_row)) : 1;
   for (int r = 0; r < kStripRows; ++r) {
-    y[r] = y[r] * factor * *weights.row_scale<BlackwellLayout>(expert, first_row + r) +
-           (weights.bias != nullptr ? weights.bias[first + r] : 0);
+    const float scale = weights.expert_scales != nullptr ? weights.expert_scales[expert]
+                                                         : weights.row_scales[first + r];
+    y[r] = y[r] * factor * scale + (weights.bias != nullptr ? weights.bias[first + r] : 0);
   }
   const int up_row = step.gated() ? gated_row(0, true) : 0;
   const int column = step.gated() ? first_row / 2 : first_row;

@@ -98,6 +98,11 @@ void validate(const WeightShape& shape, const std::string& name) {
           shape.columns, shape.block);
 }
 
+void validate_experts(int64_t experts, const std::string& name) {
+  require(experts >= 0 && experts <= kMaxExperts, "{}: experts must be 0 to {}, not {}", name,
+          kMaxExperts, experts);
+}
+
 void validate(const MoeOptions& options) {
   const Activation& activation = options.activation;
   for (const float constant : {activation.alpha, activation.beta, activation.linear_beta}) {

@@ -80,6 +80,9 @@ float static_scale(std::span<const Weight> parts, InputFormat input);
 
 void validate(const WeightShape& shape, const std::string& name);
 
+// A linear layer has 0.
+void validate_experts(int64_t experts, const std::string& name);
+
 void validate(const MoeOptions& options);
 
 // Checks everything but the scale bytes, which packing reads on the device.

@@ -10,13 +10,6 @@ namespace anyfp4::core {
 namespace {
 
 template <typename T>
-Memory upload_bytes(const Backend& backend, std::span<const T> values) {
-  Memory memory = backend.allocate(values.size_bytes());
-  backend.copy(memory.get(), values.data(), values.size_bytes());
-  return memory;
-}
-
-template <typename T>
 std::vector<T> take_rows(const std::vector<T>& values, int64_t width,
                          std::span<const int64_t> rows) {
   std::vector<T> taken;

@@ -28,6 +28,13 @@ struct Inputs {
 Inputs random_inputs(Synthetic& random, const LayerSpec& spec, int64_t tokens, int64_t top_k,
                      Dtype dtype, Spread spread = Spread::kUniform);
 
+template <typename T>
+Memory upload_bytes(const Backend& backend, std::span<const T> values) {
+  Memory memory = backend.allocate(values.size_bytes());
+  backend.copy(memory.get(), values.data(), values.size_bytes());
+  return memory;
+}
+
 Memory upload(const Backend& backend, std::span<const float> values, Dtype dtype);
 Memory upload(const Backend& backend, std::span<const int64_t> values, Dtype dtype);
 

@@ -68,8 +68,7 @@ Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout
 
 Layer::Layer(const InPlaceSpec& spec, const Backend& backend)
     : Layer(backend, spec.moe, spec.workspace_limit) {
-  require(spec.experts >= 0 && spec.experts <= kMaxExperts, "experts must be 0 to {}, not {}",
-          kMaxExperts, spec.experts);
+  validate_experts(spec.experts, "weights in place");
   validate(spec.moe);
   const bool moe = spec.experts > 0;
   first_ = in_place_projection(backend, spec.outputs, spec.inputs, spec.experts,
