@@ -14,7 +14,9 @@ NEWEST := $(abspath $(VENV))/newest
 VLLM := $(abspath $(VENV))/vllm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 NEED_TENSORRT := integrations/tensorrt/plugin tests/tensorrt
-TIDY := xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
+# It skips system headers, and so takes a quarter of the time of Debian's default version.
+CLANG_TIDY ?= clang-tidy-22
+TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
 .PHONY: run check program package test test-build test-vllm test-tensorrt test-twins test-aarch64
 .PHONY: lint format sanitize fuzz dist
@@ -84,14 +86,14 @@ test-vllm: test-build $(VLLM)/ready
 # TensorRT's headers are the user's, so the code that includes them is linted here too.
 test-tensorrt: test-build
 	$(if $(TENSORRT_INCLUDE_DIR),,$(error Set TENSORRT_INCLUDE_DIR to the folder of NvInferRuntime.h))
-	scripts/install-system-packages clang-tidy
+	scripts/install-system-packages $(CLANG_TIDY)
 	cmake --preset $(PRESET) -DTENSORRT_INCLUDE_DIR="$$TENSORRT_INCLUDE_DIR"
 	cmake --build --preset $(PRESET) -j $(JOBS)
 	$(BUILD)/tests/tensorrt/anyfp4_tensorrt_tests
 	git ls-files $(NEED_TENSORRT:%='%/*.cpp') | $(TIDY)
 
 lint: test-build
-	scripts/install-system-packages clang-format clang-tidy
+	scripts/install-system-packages clang-format $(CLANG_TIDY)
 	clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -85,7 +85,7 @@ TEST_P(DeviceTest, EveryCodeTimesEveryScaleThatFp8Holds) {
 // Weights of -2 to 2 and x of -1 to 1, whose sums stay under 2^13. All precisions then agree to the
 // last bit, and one wrong product shows.
 TEST_P(DeviceTest, ExactlySummableLayers) {
-  std::mt19937 engine(3);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 engine(3);  // NOLINT(bugprone-random-generator-seed,cert-msc*)
   const auto integers = [&](const WeightShape& shape, int64_t experts) {
     const int one = shape.format == Format::kNvfp4 ? 0x38 : 127;
     const int twice = shape.format == Format::kNvfp4 ? 0x40 : 128;

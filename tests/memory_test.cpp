@@ -106,7 +106,7 @@ TEST_P(DeviceTest, I3WorkspaceGrowsWithSlotsAndNotWithExperts) {
 }
 
 TEST_P(DeviceTest, I3ALongBatchRunsInPiecesUnderTheLimit) {
-  LayerSpec moe = random().moe(sized(kFormats[0], 48, 64), 5, ActivationKind::kSwiglu);
+  const LayerSpec moe = random().moe(sized(kFormats[0], 48, 64), 5, ActivationKind::kSwiglu);
   LayerSpec linear = random().linear(sized(kFormats[2], 40, 128));
   linear.parts[0].experts[0].pre_quant_scale = random().gaussian(linear.inputs());
   // Pieces of 101, 101 and 99 tokens, and of 2, 2 and 1.

@@ -82,7 +82,7 @@ class Matrices {
 
 // Of 50 x 128 sums.
 int wrong_sums(InputFormat input, const Fault& plant) {
-  std::mt19937 engine(5);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 engine(5);  // NOLINT(bugprone-random-generator-seed,cert-msc*)
   int wrong = 0;
   for (int round = 0; round < 50; ++round) {
     const Matrices matrices(input, engine);

@@ -11,7 +11,7 @@ namespace anyfp4::core {
 inline void warn_once(const std::string& text) {
   static std::mutex mutex;
   static std::set<std::string> said;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   if (said.insert(text).second) std::fprintf(stderr, "anyfp4: %s\n", text.c_str());
 }
 

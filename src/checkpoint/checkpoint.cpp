@@ -67,9 +67,10 @@ void Checkpoint::list_other_layers(const Scanner& scanner) {
     if (scanner.claimed(tensor)) continue;
     scanner.check_stray(tensor);
     std::string module = parent_of(name);
-    const bool matrix = name.ends_with(".weight") || name.ends_with(".weight_packed");
+    const bool matrix =
+        tensor.shape.size() == 2 && (name.ends_with(".weight") || name.ends_with(".weight_packed"));
     const bool stack = name.ends_with(".experts.down_proj");
-    if (!(matrix && tensor.shape.size() == 2) && !stack) continue;
+    if (!matrix && !stack) continue;
     // Bytes that no dialect recognized are some other quantization, unless the config says FP4.
     const bool bytes = tensor.dtype == "U8" || tensor.dtype == "I8" || tensor.dtype == "F4";
     if (bytes && quantization_.scheme_of(module)) {

@@ -301,7 +301,7 @@ const Backend* gpu_backend(int index) {
 
   static std::mutex mutex;
   static std::map<int, GpuBackend> backends;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   return &backends.try_emplace(index, index).first->second;
 }
 

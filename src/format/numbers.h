@@ -71,9 +71,10 @@ inline float fp16_value(uint16_t bits) {
   const int exponent = bits >> 10 & 31;
   const auto mantissa = static_cast<float>(bits & 1023);
   const float special = mantissa == 0 ? INFINITY : NAN;
-  const float magnitude = exponent == 31  ? special
-                          : exponent == 0 ? mantissa * 0x1p-24F
-                                          : (1024 + mantissa) * 0x1p-25F * float(1 << exponent);
+  const float magnitude = exponent == 31 ? special
+                          : exponent == 0
+                              ? mantissa * 0x1p-24F
+                              : (1024 + mantissa) * 0x1p-25F * static_cast<float>(1 << exponent);
   return (bits & 0x8000) != 0 ? -magnitude : magnitude;
 }
 

@@ -51,7 +51,8 @@ class Child {
   explicit Child(std::span<const Job> jobs) {
     std::array<int, 2> ends{};
     std::fflush(nullptr);
-    if (pipe(ends.data()) != 0 || (pid_ = fork()) < 0) {
+    pid_ = pipe(ends.data()) == 0 ? fork() : -1;
+    if (pid_ < 0) {
       throw std::system_error(errno, std::generic_category(), "starting a child process");
     }
     if (pid_ == 0) serve(jobs, ends[1]);

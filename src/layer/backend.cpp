@@ -28,7 +28,7 @@ void Backend::run(const FinishStep& /*step*/, const Queue& /*queue*/) const { no
 std::shared_ptr<const Device> Backend::tuned_device() const {
   std::error_code no_profile;
   const auto time = std::filesystem::last_write_time(profile_path(key_of(device())), no_profile);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (tuned_device_ == nullptr || time != profile_time_) {
     tuned_device_ = std::make_shared<const Device>(with_saved_profile(device()));
     profile_time_ = time;

@@ -82,7 +82,8 @@ struct Schedule {
   constexpr int tiles_for(int rows) const { return ceil_div(rows, tile_tokens); }
   constexpr void cut(TokenTile all, TokenTile* to) const {
     const int multiples = ceil_div(all.count, tile_multiple);
-    for (int count = tiles_for(all.count), i = 0; i < count; ++i) {
+    const int count = tiles_for(all.count);
+    for (int i = 0; i < count; ++i) {
       const int size = (multiples / count + (i < multiples % count ? 1 : 0)) * tile_multiple;
       to[i] = {all.expert, all.first, std::min(size, all.count)};
       all.first += size;

@@ -120,7 +120,7 @@ class PluginTest : public testing::Test, public ILogger, public ILoggerFinder {
   void SetUp() override { entry_point<void(ILoggerFinder*)>("setLoggerFinder")(this); }
 
   static IPluginCreatorV3One& creator(std::string_view name) {
-    int32_t count = 0;
+    int32_t count = 0;  // NOLINT(misc-const-correctness): the call sets it
     auto* const* all = entry_point<IPluginCreatorInterface* const*(int32_t&)>("getCreators")(count);
     for (IPluginCreatorInterface* own : std::span(all, count)) {
       auto& found = static_cast<IPluginCreatorV3One&>(*own);
