@@ -2,7 +2,6 @@
 
 import csv
 import statistics
-import time
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -12,9 +11,6 @@ import torch
 from contestants import Call, Tensor
 
 BUDGET_US = 30000
-# So that nothing starts on a card that the cell before it left at its power limit.
-POWER_LIMITED_TOKENS = 1024
-REST_SECONDS = 0.1
 
 # An output sums thousands of terms that are each off by less than the unit roundoff, in either
 # direction, so its error has a deviation under that share of the outputs' RMS. Rounding it to BF16
@@ -40,11 +36,9 @@ def check(
     }
 
 
-def median_us(calls: Sequence[Call], tokens: int) -> float:
+def median_us(calls: Sequence[Call]) -> float:
     # torch keeps what earlier graphs allocated, and can't give it back during a capture.
     torch.cuda.empty_cache()
-    if tokens >= POWER_LIMITED_TOKENS:
-        time.sleep(REST_SECONDS)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()

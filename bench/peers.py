@@ -34,7 +34,7 @@ def time_shape(shape: str, format: str, batches: Sequence[int]) -> Iterator[dict
                 "tokens": tokens,
                 "library": entrant.name,
                 **check(calls[0], out, expected, entrant.precision),
-                "us": round(median_us(calls * int(-(-wanted // len(calls))), tokens), 2),
+                "us": round(median_us(calls * int(-(-wanted // len(calls)))), 2),
             }
 
 

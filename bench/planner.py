@@ -32,7 +32,7 @@ def time_kernels(layers: list[anyfp4.Linear], tokens: int) -> dict[str, float]:
             for turn in range(count)
         ]
         calls[0]()
-        times[kernel] = median_us(calls, tokens)
+        times[kernel] = median_us(calls)
     return times
 
 
