@@ -35,7 +35,7 @@ export MODEL PROMPT TENSORRT_INCLUDE_DIR
 program:
 	scripts/install-system-packages $(PACKAGES)
 	cmake --preset $(PRESET)
-	cmake --build --preset $(PRESET) -j $(JOBS) --target anyfp4_cli anyfp4
+	cmake --build --preset $(PRESET) -j $(JOBS)
 
 $(VENV)/ready-to-run: requirements.txt
 	scripts/install-system-packages python3-dev python3-venv
