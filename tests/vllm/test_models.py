@@ -158,7 +158,8 @@ def test_fp8_layers_and_cache_scales_stay_vllms():
     methods = engine.methods(MIXED)
     assert methods["model.layers.0.self_attn.qkv_proj"].startswith("ModelOpt")
     assert methods["model.layers.0.self_attn.o_proj"] == "UnquantizedLinearMethod"
-    methods = engine.methods(FIXTURES / "qwen3-modelopt-nvfp4")
+    # It declares an FP8 cache, which vLLM allocates only on CPUs with AVX-512.
+    methods = engine.methods(FIXTURES / "qwen3-modelopt-nvfp4", kv_cache_dtype="bfloat16")
     assert methods["model.layers.0.self_attn.attn"] == "ModelOptKVCacheMethod"
 
 
