@@ -21,7 +21,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
 
   ChunkOf<T> chunk;
   int first;
-  const float largest = scan_row(x, step.columns, chunk, first);
+  const float largest = scan_row(step, x, chunk, first);
   const float scale = fp8_scale(largest, step.static_scale);
   const float inverse = __frcp_rn(scale);
   // Rounding saturates, so an infinity has to reach the output through the scale.
@@ -40,7 +40,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
           &groups[first_group + lane / 4][fp8_offset(lane % 4, i / 2, i % 2)]) =
           ptx::round_to_fp8(value(0), value(1), value(2), value(3));
     }
-    if (first > 0) chunk.load(x, first - stride + own, step.columns);
+    if (first > 0) chunk.load(step, x, first - stride + own);
     __syncwarp();
 #pragma unroll
     for (uint32_t piece = lane; piece < lane + 64; piece += 32) {
@@ -53,8 +53,9 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   }
 }
 
+// It waits on memory, so it wants as many threads on an SM as every GPU can hold.
 template <typename T, int kBlock>
-__global__ void __launch_bounds__(kQuantizeThreads)
+__global__ void __launch_bounds__(kQuantizeThreads, 3)
     quantize(const __grid_constant__ QuantizeStep step) {
   if (!step.follows_sort) ptx::follow_previous_kernel();
   quantize_row<T, kBlock>(step);

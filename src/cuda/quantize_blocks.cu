@@ -70,7 +70,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
 
   ChunkOf<T> chunk;
   int first;
-  const float largest = scan_row(x, step.columns, chunk, first);
+  const float largest = scan_row(step, x, chunk, first);
   const float scale = row_scale(kInput, largest, step.static_scale);
   const float inverse = __frcp_rn(scale);
   if (threadIdx.x == 0) {
@@ -82,7 +82,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   // Backwards, since the last chunk is still in registers.
   const int stride = blockDim.x * kChunkColumns;
   for (int column = first + threadIdx.x * kChunkColumns; column >= 0; column -= stride) {
-    if (column < first) chunk.load(x, column, step.columns);
+    if (column < first) chunk.load(step, x, column);
     if (column >= scales_in_row * kBlock) continue;
     const int index = column / kBlock;
     uint8_t* scales = step.block_scales +

@@ -11,14 +11,22 @@ template <typename T>
 struct alignas(16) ChunkOf {
   ptx::Pair<T> pairs[kChunkColumns / 2];
 
-  // Columns past the row's end, which is a multiple of 16, are zeros. Beside a sort this comes
-  // before the wait that clears L1 of stale lines, so it reads L2.
-  __device__ void load(const T* row, int first, int columns) {
+  // Columns past the row's end, which is a multiple of 16, are zeros. Each load takes half a
+  // sector, so without L1 every sector is fetched twice. But beside a sort this comes before the
+  // wait that clears L1 of stale lines, and has to read L2.
+  __device__ void load(const QuantizeStep& step, const T* row, int first) {
+    const auto load_with = [&](auto read) {
 #pragma unroll
-    for (int i = 0; i < kChunkColumns / 8; ++i) {
-      const int column = first + 8 * i;
-      reinterpret_cast<uint4*>(pairs)[i] =
-          column < columns ? __ldcg(reinterpret_cast<const uint4*>(row + column)) : uint4{};
+      for (int i = 0; i < kChunkColumns / 8; ++i) {
+        const int column = first + 8 * i;
+        reinterpret_cast<uint4*>(pairs)[i] =
+            column < step.columns ? read(reinterpret_cast<const uint4*>(row + column)) : uint4{};
+      }
+    };
+    if (step.follows_sort) {
+      load_with([](const uint4* from) { return __ldcg(from); });
+    } else {
+      load_with([](const uint4* from) { return *from; });
     }
   }
 
@@ -47,13 +55,14 @@ __device__ inline int64_t row_to_quantize(const QuantizeStep& step) {
 // Returns the row's largest magnitude. It leaves the thread's chunk of the last pass in `chunk`,
 // and that pass's first column in `first`.
 template <typename T>
-__device__ inline float scan_row(const T* x, int columns, ChunkOf<T>& chunk, int& first) {
+__device__ inline float scan_row(const QuantizeStep& step, const T* x, ChunkOf<T>& chunk,
+                                 int& first) {
   const int stride = blockDim.x * kChunkColumns;
   uint32_t bits = 0;  // Magnitudes are ordered as their bits are.
   for (first = 0;; first += stride) {
-    chunk.load(x, first + threadIdx.x * kChunkColumns, columns);
+    chunk.load(step, x, first + threadIdx.x * kChunkColumns);
     bits = max(bits, __float_as_uint(chunk.largest()));
-    if (first + stride >= columns) break;
+    if (first + stride >= step.columns) break;
   }
   __shared__ uint32_t of_warps[kQuantizeThreads / 32];
   bits = __reduce_max_sync(~0U, bits);
