@@ -104,12 +104,14 @@ format: $(VENV)/ready
 	clang-format -i $(SOURCES)
 	$(BIN)/ruff format
 
-# These two need an H100. Between them the twins have 188, 48 and 20 SMs.
+# These two need an H100. Between them the twins have 188, 48 and 20 SMs. The tests left out, of
+# memory use and of faulty kernels, run no kernel that a twin changes.
+TWINS ?= sm_120 sm_121 sm_120,20 sm_100 sm_110 sm_89
 test-twins: test-build
-	for twin in sm_120 sm_121 sm_120,20 sm_100 sm_110 sm_89; do \
+	for twin in $(TWINS); do \
 	  export ANYFP4_TWIN=$$twin; \
-	  $(BUILD)/tests/anyfp4_tests --gtest_filter='-*/cpu' && \
-	    PYTHONPATH=$(BUILD)/python $(BIN)/pytest || exit; \
+	  $(BUILD)/tests/anyfp4_tests --gtest_filter='-*/cpu:*.I2*:*TuneTest*' && \
+	    PYTHONPATH=$(BUILD)/python $(BIN)/pytest -k cuda || exit; \
 	done
 
 sanitize: test-build

@@ -26,11 +26,12 @@ def device(request):
     return request.param
 
 
-@pytest.fixture
-def gpu():
+# A parameter puts it in the test's name, so that `-k cuda` selects all that need a GPU.
+@pytest.fixture(params=["cuda"])
+def gpu(request):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    return "cuda"
+    return request.param
 
 
 def cli(*arguments, env=None, most_bytes=None):
