@@ -65,7 +65,9 @@ std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision preci
     if (kernel.is_for_moe() && !moe) continue;
     if (kernel.family == Family::kPerSlot && (tokens > 16 || top_k > 32)) continue;
     // The CPU's one kernel is the planner's choice.
-    if (on_gpu() && kernel.precision() == precision &&
+    const bool rounds_more = precision == Precision::kA8 &&
+                             kernel.arithmetic(precision) != kernel.arithmetic(Precision::kA16);
+    if (on_gpu() && (kernel.precision() == precision || rounds_more) &&
         device_refusal(kernel, layout, backend().device()) == nullptr) {
       names.emplace_back(kernel.name);
     }
@@ -158,7 +160,7 @@ void DeviceTest::expect_rows(const LayerSpec& spec, const Token& token,
     const auto check = [&](const Layer& layer, const Trial& trial) {
       const std::vector<float> actual = run(layer, trial);
       const Plan plan = layer.plan(trial.call());
-      if (plan.precision() == Precision::kA16) {
+      if (plan.arithmetic() == Arithmetic{}) {
         return expect_values(actual, layer.outputs(), dtype, row);
       }
       const Expected& expected = reference.at(plan.arithmetic());

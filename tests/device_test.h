@@ -41,8 +41,8 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   static std::vector<Dtype> dtypes();
   static std::vector<Layout> layouts();
 
-  // The planner's choice (""), and then each kernel of that precision that the device runs and
-  // that is meant for such a layer and batch.
+  // The planner's choice (""), and then each kernel that makes use of that precision, that the
+  // device runs and that is meant for such a layer and batch.
   static std::vector<std::string_view> kernels(Layout layout, Precision precision, bool moe,
                                                int64_t tokens, int64_t top_k);
 

@@ -1,5 +1,7 @@
 // The MoE layers of published models, at their real sizes, on the kernels that the planner picks.
 
+#include <set>
+
 #include "device_test.h"
 
 namespace anyfp4::core {
@@ -29,6 +31,7 @@ TEST_P(FullSizeTest, MatchesTheReference) {
     const Inputs inputs = random_inputs(random, spec, tokens, model.top_k, Dtype::kBf16);
     const Trial trial(layer, inputs);
     Reference reference(spec, inputs, 24);
+    std::set<Arithmetic> seen;
     for (const Precision allowed : {Precision::kA16, Precision::kA8, Precision::kA4}) {
       Problem problem = layer.problem(tokens, model.top_k, inputs.dtype);
       problem.precision = allowed;
@@ -37,7 +40,7 @@ TEST_P(FullSizeTest, MatchesTheReference) {
           gpu->device().has_cutlass) {
         EXPECT_TRUE(plan.first.kernel->is_native());
       }
-      if (plan.precision() != allowed) continue;
+      if (!seen.insert(plan.arithmetic()).second) continue;
       trial.poison();
       layer.run(trial.call(), plan);
       const Comparison result =

@@ -139,6 +139,19 @@ TEST(Planner, H5EveryOtherKernelHasAReason) {
   EXPECT_THAT(wide["rejected"]["sm80_decode_8"].dump(), HasSubstr("more than 2^24 apart"));
 }
 
+TEST(Planner, SaysWhereExpertsOutputsAreRounded) {
+  Problem problem = moe(2880, 2880, 128, 4, 128);
+  for (const auto& [allowed, dtype, rounded] : {std::tuple{Precision::kA16, Dtype::kBf16, false},
+                                                {Precision::kA8, Dtype::kFp16, false},
+                                                {Precision::kA8, Dtype::kBf16, true}}) {
+    problem.precision = allowed;
+    problem.dtype = dtype;
+    const Report plan = explain(problem, describe_gpu(90, ANYFP4_ALL_IMAGES));
+    EXPECT_EQ(plan["precision"], "a16");
+    EXPECT_EQ(testing::Value(plan["notes"].dump(), HasSubstr("rounded to BF16")), rounded);
+  }
+}
+
 TEST(Planner, HopperUsesFp8WhereItIsAllowedFasterAndHoldsTheScales) {
   const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
   Problem problem = linear(4096, 4096, 2048);

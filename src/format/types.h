@@ -1,6 +1,7 @@
 // The vocabulary that every part of the library shares.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 
 namespace anyfp4::core {
@@ -25,10 +26,9 @@ constexpr int bits_of(InputFormat input) { return 16 >> static_cast<int>(precisi
 struct Arithmetic {
   InputFormat input = InputFormat::k16Bit;
   bool bf16_sums = false;  // each GEMM's result, with its scales and bias, is rounded to BF16
+  bool rounds_partials = input != InputFormat::k16Bit;  // see has_bf16_partials()
 
-  bool operator<(const Arithmetic& other) const {
-    return input != other.input ? input < other.input : !bf16_sums && other.bf16_sums;
-  }
+  auto operator<=>(const Arithmetic&) const = default;
 };
 
 // In the order of anyfp4_dtype.
@@ -40,11 +40,11 @@ constexpr int64_t bytes_of(Dtype dtype) {
 
 constexpr int usual_block(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
 
-// Whether an expert's output waits for the weighted sum in BF16, rather than in FP32. Quantized
-// activations are far coarser than that. FP16 has too little range, and BF16 would cost it three
-// bits.
+// Whether an expert's output waits for the weighted sum in BF16, rather than in FP32. A layer
+// that allows quantized activations allows far more error than that. FP16 has too little range, and
+// BF16 would cost it three bits.
 constexpr bool has_bf16_partials(Arithmetic arithmetic, Dtype dtype) {
-  return arithmetic.bf16_sums || (arithmetic.input != InputFormat::k16Bit && dtype == Dtype::kBf16);
+  return arithmetic.bf16_sums || (arithmetic.rounds_partials && dtype == Dtype::kBf16);
 }
 
 // How a router turns logits into scores.

@@ -20,9 +20,9 @@ GemmStep gemm_of(const Projection& projection, const std::optional<InPlaceWeight
           .inputs = static_cast<int>(projection.shape.columns)};
 }
 
-Partials partials_of(const Kernel& kernel, Dtype dtype) {
-  if (has_bf16_partials(kernel.arithmetic(), dtype)) return Partials::kBf16;
-  return kernel.family == Family::kExperts ? Partials::kPairedFp32 : Partials::kFp32;
+Partials partials_of(const Plan& plan, Dtype dtype) {
+  if (has_bf16_partials(plan.arithmetic(), dtype)) return Partials::kBf16;
+  return plan.down.kernel->family == Family::kExperts ? Partials::kPairedFp32 : Partials::kFp32;
 }
 
 Schedule schedule_of(const Problem& batch, const Plan& plan) {
@@ -256,7 +256,7 @@ void Layer::run_piece(const Call& call, const Plan& plan) const {
   down.x_stride = first.out_stride;
   down.out = workspace + layout.partials;
   down.out_stride = down.outputs;
-  down.partials = partials_of(*plan.down.kernel, call.dtype);
+  down.partials = partials_of(plan, call.dtype);
   down.routing = first.routing;
   down.schedule = first.schedule;
   if (plan.fusion == Fusion::kDownAndSum) {

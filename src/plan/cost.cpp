@@ -104,8 +104,9 @@ double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, cons
 
 double estimate_sum_us(const Kernel& kernel, const Problem& problem, const Load& load,
                        const Device& device) {
-  const double bytes = load.slots * static_cast<double>(problem.down.rows) *
-                       (has_bf16_partials(kernel.arithmetic(), problem.dtype) ? 2 : 4);
+  const double bytes =
+      load.slots * static_cast<double>(problem.down.rows) *
+      (has_bf16_partials(kernel.arithmetic(problem.precision), problem.dtype) ? 2 : 4);
   return kLaunchUs + kSumPasses * bytes / device.bytes_per_us;
 }
 

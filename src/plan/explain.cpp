@@ -67,6 +67,9 @@ Report notes_on(const Plan& plan, const Problem& problem, const Device& device, 
   if (plan.first.kernel->is_fp8() && problem.first.format == Format::kNvfp4) {
     notes.push_back("NVFP4 weights, code x block scale, are rounded to FP8");
   }
+  if (problem.is_moe() && has_bf16_partials(plan.arithmetic(), problem.dtype)) {
+    notes.push_back("each expert's output is rounded to BF16 before the weighted sum");
+  }
   if (!device.image_is_built) {
     notes.push_back(fmt::format("this build has no code for the GPU; it needs {}", device.image));
   }

@@ -38,11 +38,16 @@ struct Kernel {
 
   constexpr int warps() const { return row_warps * k_warps; }
   constexpr Precision precision() const { return precision_of(input); }
-  constexpr Arithmetic arithmetic() const { return {input, family == Family::kTcgen05}; }
   constexpr bool quantizes() const { return input != InputFormat::k16Bit; }
   constexpr bool is_fp8() const { return input == InputFormat::kFp8; }
   constexpr bool is_hopper() const {
     return family == Family::kWgmma || family == Family::kExperts;
+  }
+
+  // Where weights take most of the time, FP8 is no faster, but the bytes of the partials count.
+  constexpr Arithmetic arithmetic(Precision allowed) const {
+    return {input, family == Family::kTcgen05,
+            quantizes() || (family == Family::kExperts && allowed != Precision::kA16)};
   }
 
   // Blackwell's own kernels have never run on it, and are used only once `tune` has admitted them.

@@ -149,7 +149,8 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
                 experts ? kernel.tokens
                         : static_cast<int>(std::clamp<int64_t>(problem.tokens, 1, kernel.tokens)),
             .sorts = sorts(kernel, problem),
-            .fusion = fusion(kernel, problem)};
+            .fusion = fusion(kernel, problem),
+            .allowed = problem.precision};
   if (&kernel == &last_resort(device)) plan.estimated_us = INFINITY;
   if (&kernel == &last_resort(device) || problem.tokens == 0) return plan;
 

@@ -16,11 +16,12 @@ struct Plan {
   int tile_tokens = 0;
   bool sorts = false;
   Fusion fusion = Fusion::kNone;
+  Precision allowed = Precision::kA16;
   double estimated_us = 0;  // for ranking kernels, not a promise
 
   // What runs; never lower than the problem allows.
   Precision precision() const { return first.kernel->precision(); }
-  Arithmetic arithmetic() const { return first.kernel->arithmetic(); }
+  Arithmetic arithmetic() const { return first.kernel->arithmetic(allowed); }
 
   // The estimate, with a handicap for each step down in precision.
   double cost() const;

@@ -27,7 +27,7 @@ class Output {
                                          const Sums& sums) {
     if (step.stage == Stage::kExpertsUp) {
       finish_up(step, job, tokens, sums);
-    } else if (kKernel.is_fp8() && step.partials == Partials::kBf16) {
+    } else if (!std::is_same_v<In, Fp16> && step.partials == Partials::kBf16) {
       store_16_bits<false>(step, job, tokens, sums, true, [](float(&)[4]) {});
     } else {
       store_fp32(step, job, tokens, sums);
