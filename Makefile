@@ -104,21 +104,21 @@ format: $(VENV)/ready
 	clang-format -i $(SOURCES)
 	$(BIN)/ruff format
 
-# These two need an H100. Between them the twins have 188, 48 and 20 SMs. The tests left out, of
-# memory use and of faulty kernels, run no kernel that a twin changes.
+# These two need an H100, and -j runs their parts side by side. Between them the twins have 188, 48
+# and 20 SMs. The tests left out, of memory use and of faulty kernels, are the same for every GPU.
 TWINS ?= sm_120 sm_121 sm_120,20 sm_100 sm_110 sm_89
-test-twins: test-build
-	for twin in $(TWINS); do \
-	  export ANYFP4_TWIN=$$twin; \
-	  $(BUILD)/tests/anyfp4_tests --gtest_filter='-*/cpu:*.I2*:*TuneTest*' && \
-	    PYTHONPATH=$(BUILD)/python $(BIN)/pytest -k cuda || exit; \
-	done
+test-twins: $(TWINS:%=test-as-%)
+test-as-%: test-build
+	ANYFP4_TWIN=$* $(BUILD)/tests/anyfp4_tests --gtest_filter='-*/cpu:*.I2*:*TuneTest*'
+	ANYFP4_TWIN=$* PYTHONPATH=$(BUILD)/python $(BIN)/pytest -k cuda
 
-sanitize: test-build
-	for twin in '' sm_120 sm_110; do for tool in memcheck racecheck; do \
-	  ANYFP4_TWIN=$$twin compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(BUILD)/tests/anyfp4_tests --gtest_filter='*SmallLayers*/cuda' || exit; \
-	done; done
+SANITIZE = ANYFP4_TWIN=$(filter-out sm_90,$*) compute-sanitizer --error-exitcode 1 --tool $(1) \
+  $(BUILD)/tests/anyfp4_tests --gtest_filter='*SmallLayers*/cuda'
+sanitize: $(foreach gpu,sm_90 sm_110 sm_120,memcheck-as-$(gpu) racecheck-as-$(gpu))
+memcheck-as-%: test-build
+	$(call SANITIZE,memcheck)
+racecheck-as-%: test-build
+	$(call SANITIZE,racecheck)
 
 READERS ?= safetensors config profile
 SECONDS_EACH ?= 600
