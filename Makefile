@@ -18,8 +18,8 @@ NEED_TENSORRT := integrations/tensorrt/plugin tests/tensorrt
 CLANG_TIDY ?= clang-tidy-22
 TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
-.PHONY: run check program package test test-build test-vllm test-tensorrt test-twins test-aarch64
-.PHONY: lint format sanitize fuzz dist
+.PHONY: run check program package test test-build test-install test-vllm test-tensorrt test-twins
+.PHONY: test-aarch64 fit lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -53,8 +53,8 @@ package: $(VENV)/ready-to-run
 	cmake --preset $(PRESET) $(WITH_PYTHON)
 	cmake --build --preset $(PRESET) -j $(JOBS) --target anyfp4_cli _native
 
-# The wheel is built from the sdist. auditwheel then adds the system libraries that it uses, but
-# for libgomp: the threads of a second copy would spin on the cores that torch's need.
+# The wheel is built from the sdist. auditwheel then tags it, but must not add libgomp: the threads
+# of a second copy would spin on the cores that torch's need.
 dist: $(VENV)/ready
 	scripts/install-system-packages $(PACKAGES) patchelf
 	rm -rf build/dist dist
@@ -72,6 +72,10 @@ test: test-build
 	PYTHONPATH=$(BUILD)/python $(BIN)/pytest
 	PYTHONPATH=$(BUILD)/python:$(NEWEST) $(BIN)/pytest tests/python/test_pretrained.py \
 	  tests/python/test_text.py
+
+# It builds the CPU's code again, as pip does on a machine with none of the libraries.
+test-install: $(VENV)/ready
+	$(BIN)/pytest tests/install
 
 # vLLM pins its own torch, so it gets its own environment.
 $(VLLM)/ready: $(VENV)/ready tests/vllm/requirements.txt
@@ -120,6 +124,11 @@ memcheck-as-%: test-build
 racecheck-as-%: test-build
 	$(call SANITIZE,racecheck)
 
+# To time the kernels again first, on an H100: $(BUILD)/bench/fit_planner measure $(TIMES)
+TIMES ?= bench/kernel-times-h100.csv
+fit: test-build
+	$(BUILD)/bench/fit_planner fit $(TIMES)
+
 READERS ?= safetensors config profile
 SECONDS_EACH ?= 600
 fuzz:
@@ -136,7 +145,7 @@ ARM_CUDA := $(abspath build/aarch64/cuda)
 test-aarch64:
 	dpkg --add-architecture arm64
 	scripts/install-system-packages $(PACKAGES) g++-aarch64-linux-gnu qemu-user python3-pip \
-	  libfmt-dev:arm64 libgmock-dev:arm64 libgomp1:arm64 libgtest-dev:arm64 libhwy-dev:arm64
+	  libgmock-dev:arm64 libgomp1:arm64 libgtest-dev:arm64
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --platform manylinux2014_aarch64 \
 	  --target $(ARM_CUDA) 'nvidia-cuda-runtime==13.0.*'
 	cmake --preset aarch64 -DANYFP4_TESTS=ON -DANYFP4_CUDA_LIBRARIES=$(ARM_CUDA)/nvidia/cu13/lib

@@ -120,7 +120,7 @@ void time_case(const Case& own, Format format, const BenchOptions& options, cons
          {"format", name_of(format)},
          {"precision", name_of(batch.precision)},
          {"tokens", batch.tokens},
-         {"kernel", plan.first.kernel->name},
+         {"kernel", plan.kernel().name},
          {"passed", passed},
          {"us", us},
          {"us_without_dependent_launch", overlaps ? benchmark.time_us(plan, false) : us},

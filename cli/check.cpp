@@ -25,7 +25,7 @@ Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inpu
   Reference reference(spec, inputs,
                       std::max(kFewestSampled, kReferenceProducts / problem.products_per_token()));
   const std::vector<float> output = trial.output(reference.sample());
-  const Comparison result = compare(reference.at(plan.arithmetic()), output);
+  const Comparison result = compare(reference.at(plan.arithmetic), output);
 
   const int calls = layer.backend().device().is_gpu() ? kTimedCalls : 1;
   const auto work = [&](void* stream) {
@@ -35,7 +35,7 @@ Report check_batch(const Layer& layer, const LayerSpec& spec, const Inputs& inpu
   };
   Report report = {
       {"tokens", inputs.tokens},
-      {"kernel", plan.first.kernel->name},
+      {"kernel", plan.kernel().name},
       {"precision", name_of(plan.precision())},
       {"passed", result.wrong == 0},
       {"compared_tokens", reference.sample().size()},
@@ -110,7 +110,7 @@ int check(const std::string& path, const RunOptions& options) {
       LayerSpec spec =
           info.is_moe() ? checkpoint.moe(info.name) : checkpoint.linear({&info.name, 1});
       spec.precision = precision.value_or(spec.precision);
-      const Layer layer = checkpoint.load(spec, backend, layout);
+      const Layer layer = checkpoint.load([&] { return Layer(spec, backend, layout); });
       bool all_passed = true;
       for (const int64_t tokens : batches) {
         const Inputs inputs = random_inputs(random, spec, tokens, info.top_k, dtype);

@@ -73,7 +73,7 @@ int run(int argc, char** argv) {
   CLI::App& quantize_command =
       *app.add_subcommand("quantize", "Write a weight-only FP4 checkpoint from a 16-bit one");
   quantize_command.add_option("in", quantize_options.in, "The 16-bit model's folder")->required();
-  quantize_command.add_option("out", quantize_options.out, "A new folder")->required();
+  quantize_command.add_option("out", quantize_options.out, "A new or empty folder")->required();
   quantize_command.add_option("--format", quantize_options.format, "nvfp4 (default) or mxfp4");
   quantize_command.add_flag("--json", quantize_options.json, "Print JSON");
 
@@ -111,7 +111,10 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return anyfp4::cli::run(argc, argv);
+    const int status = anyfp4::cli::run(argc, argv);
+    // Buffering hides a full disk until now.
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
+    std::perror("anyfp4: can't write the output");
   } catch (const std::bad_alloc&) {
     std::fputs("anyfp4: out of memory\n", stderr);
   } catch (const std::exception& error) {

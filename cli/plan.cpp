@@ -1,9 +1,10 @@
+#include "model/plan.h"
+
 #include <set>
 
 #include "commands.h"
 #include "layer/backend.h"
 #include "output.h"
-#include "plan/model.h"
 
 namespace anyfp4::cli {
 namespace {

@@ -2,7 +2,6 @@
 include(CheckLanguage)
 
 set(ANYFP4_WITH_CUDA 0)
-set(ANYFP4_WITH_SM90 0)
 set(ANYFP4_BUILT_IMAGES "")
 if(ANYFP4_GPU_IMAGES)
   check_language(CUDA)
@@ -25,7 +24,7 @@ set(ANYFP4_BUILT_IMAGES ${ANYFP4_GPU_IMAGES})
 
 string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr --compress-mode=size")
 if(sm_90 IN_LIST ANYFP4_GPU_IMAGES)
-  set(ANYFP4_WITH_SM90 1)
+  set(ANYFP4_HOPPER_IMAGE sm_90a)
   # For the tests, an H100 runs the kernels of other GPUs.
   if(ANYFP4_TESTS)
     set(ANYFP4_TWIN_IMAGE sm_90)

@@ -2,6 +2,8 @@
 // alive.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -21,9 +23,11 @@ namespace {
 using Text = std::optional<std::string>;
 using Address = uintptr_t;
 
+using Strides = std::array<int64_t, 4>;
+
 // These mirror the named tuples of _arguments.py.
 using WeightFields = std::tuple<std::string, int64_t, int64_t, int64_t, int32_t, bool, Address,
-                                Address, Address, Address, Address, Address, Address>;
+                                Address, Address, Address, Address, Address, Address, Strides>;
 using OptionFields = std::tuple<Text, Text, Text, size_t>;
 using MoeFields = std::tuple<std::string, float, float, float, float, float, bool>;
 using RowFields = std::tuple<Address, int64_t>;
@@ -39,10 +43,10 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Each of these three results points into its argument.
+// Each of these two results points into its argument.
 Weight to_weight(const WeightFields& fields) {
   const auto& [format, experts, rows, columns, block, high_nibble_first, codes, scales,
-               global_scale, input_scale, input_scale_fp8, pre_quant_scale, bias] = fields;
+               global_scale, input_scale, input_scale_fp8, pre_quant_scale, bias, strides] = fields;
   Weight weight;
   weight.format = format.c_str();
   weight.experts = experts;
@@ -57,17 +61,11 @@ Weight to_weight(const WeightFields& fields) {
   weight.input_scale_fp8 = at<float>(input_scale_fp8);
   weight.pre_quant_scale = at<float>(pre_quant_scale);
   weight.bias = at<float>(bias);
+  weight.codes_expert_stride = strides[0];
+  weight.codes_row_stride = strides[1];
+  weight.scales_expert_stride = strides[2];
+  weight.scales_row_stride = strides[3];
   return weight;
-}
-
-LayerOptions to_options(const OptionFields& fields) {
-  const auto& [device, precision, layout, workspace_limit] = fields;
-  LayerOptions options;
-  options.device = c_text(device);
-  options.precision = c_text(precision);
-  options.layout = c_text(layout);
-  options.workspace_limit = workspace_limit;
-  return options;
 }
 
 MoeOptions to_moe_options(const MoeFields& fields) {
@@ -78,17 +76,134 @@ MoeOptions to_moe_options(const MoeFields& fields) {
   return options;
 }
 
-Layer make_linear(const std::vector<WeightFields>& parts, const OptionFields& options) {
+// Calls `make` with the options, and without the GIL. `allocate` is None, or a function of a
+// device, rows and a row's bytes that returns an address.
+template <typename Make>
+Layer make_layer(const OptionFields& fields, nb::handle allocate, Make make) {
+  const auto& [device, precision, layout, workspace_limit] = fields;
+  LayerOptions options;
+  options.device = c_text(device);
+  options.precision = c_text(precision);
+  options.layout = c_text(layout);
+  options.workspace_limit = workspace_limit;
+
+  // An exception mustn't cross the C API.
+  struct Context {
+    nb::handle allocate;
+    std::exception_ptr raised;
+  } context{allocate};
+  options.allocate_context = &context;
+  if (!allocate.is_none()) {
+    options.allocate = [](void* given, const char* where, int64_t rows, size_t bytes) -> void* {
+      auto* own = static_cast<Context*>(given);
+      const nb::gil_scoped_acquire locked;
+      try {
+        return at(nb::cast<Address>(own->allocate(where, rows, bytes)));
+      } catch (...) {
+        own->raised = std::current_exception();
+        return nullptr;
+      }
+    };
+  }
+  try {
+    const nb::gil_scoped_release unlocked;
+    return make(options);
+  } catch (const Error&) {
+    if (context.raised) std::rethrow_exception(context.raised);
+    throw;
+  }
+}
+
+Layer make_linear(const std::vector<WeightFields>& parts, const OptionFields& options,
+                  nb::handle allocate) {
   std::vector<Weight> weights(parts.size());
   std::transform(parts.begin(), parts.end(), weights.begin(), to_weight);
-  return Layer::linear(weights, to_options(options));
+  return make_layer(options, allocate,
+                    [&](const auto& own) { return Layer::linear(weights, own); });
 }
 
 Layer make_moe(const std::optional<WeightFields>& gate, const WeightFields& up,
-               const WeightFields& down, const MoeFields& moe, const OptionFields& options) {
+               const WeightFields& down, const MoeFields& moe, const OptionFields& options,
+               nb::handle allocate) {
   const Weight gate_weight = gate ? to_weight(*gate) : Weight();
-  return Layer::moe(gate ? &gate_weight : nullptr, to_weight(up), to_weight(down),
-                    to_moe_options(moe), to_options(options));
+  return make_layer(options, allocate, [&](const auto& own) {
+    return Layer::moe(gate ? &gate_weight : nullptr, to_weight(up), to_weight(down),
+                      to_moe_options(moe), own);
+  });
+}
+
+Layer load_linear(const Checkpoint& checkpoint, const std::vector<std::string>& names,
+                  const OptionFields& options, nb::handle allocate) {
+  return make_layer(options, allocate,
+                    [&](const auto& own) { return checkpoint.linear(names, own); });
+}
+
+Layer load_moe(const Checkpoint& checkpoint, const std::string& name, const OptionFields& options,
+               nb::handle allocate) {
+  return make_layer(options, allocate, [&](const auto& own) { return checkpoint.moe(name, own); });
+}
+
+// The arguments of anyfp4.Weight. Its codes and scales keep the checkpoint's files mapped.
+auto read_weight(nb::handle checkpoint, const std::string& name) {
+  const Weight own = nb::cast<const Checkpoint&>(checkpoint).weight(name);
+  const auto bytes = [&](const void* data, int64_t width, int64_t stride) {
+    const bool transposed = own.transposed != 0;
+    return nb::ndarray<nb::numpy, const uint8_t>(
+        data, {static_cast<size_t>(own.rows), static_cast<size_t>(width)}, checkpoint,
+        {transposed ? own.transposed : stride, transposed ? stride : 1});
+  };
+  const auto floats = [](const float* data, int64_t count) {
+    return data != nullptr ? std::optional(std::vector(data, data + count)) : std::nullopt;
+  };
+  return std::tuple(std::string(own.format),
+                    bytes(own.codes, own.columns / 2, own.codes_row_stride),
+                    bytes(own.scales, own.columns / own.block, own.scales_row_stride),
+                    *own.global_scale, floats(own.input_scale, 1), floats(own.bias, own.rows),
+                    floats(own.input_scale_fp8, 1), floats(own.pre_quant_scale, own.columns));
+}
+
+void dequantize(const Checkpoint& checkpoint, const std::string& name, Address out) {
+  checkpoint.dequantize(name, ANYFP4_FP32, at(out));
+}
+
+auto layer_info(const Layer& layer) {
+  const LayerInfo info = layer.info();
+  return std::tuple(info.device, info.precision, info.layout, info.inputs, info.outputs,
+                    info.experts, info.packed_bytes, info.workspace_limit, info.weight_count);
+}
+
+MoeFields moe_options(const Layer& layer) {
+  const MoeOptions own = layer.moe_options();
+  return {
+      own.activation,           own.alpha, own.limit, own.beta, own.linear_beta, own.routed_scale,
+      own.weights_on_input != 0};
+}
+
+auto weight_info(const Layer& layer, size_t index) {
+  const WeightInfo info = layer.weight_info(index);
+  return std::tuple(info.format, info.rows, info.columns, info.block, info.high_nibble_first != 0,
+                    info.has_input_scale != 0, info.has_input_scale_fp8 != 0,
+                    info.has_pre_quant_scale != 0, info.has_bias != 0);
+}
+
+Layer rebound(const Layer& layer, const std::vector<Address>& addresses) {
+  std::vector<void*> arrays(addresses.size());
+  std::transform(addresses.begin(), addresses.end(), arrays.begin(), at<void>);
+  return layer.rebound(arrays);
+}
+
+void unpack(const Layer& layer, size_t index, const std::array<Address, 7>& addresses) {
+  const auto& [codes, scales, global_scale, input_scale, input_scale_fp8, pre_quant_scale, bias] =
+      addresses;
+  WeightArrays arrays;
+  arrays.codes = at(codes);
+  arrays.scales = at(scales);
+  arrays.global_scale = at<float>(global_scale);
+  arrays.input_scale = at<float>(input_scale);
+  arrays.input_scale_fp8 = at<float>(input_scale_fp8);
+  arrays.pre_quant_scale = at<float>(pre_quant_scale);
+  arrays.bias = at<float>(bias);
+  layer.unpack(index, arrays);
 }
 
 void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFields out,
@@ -185,35 +300,33 @@ void bind(nb::module_& module) {
   nb::register_exception_translator(translate, checkpoint_error);
   module.attr("version") = anyfp4_version();
   const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const auto any = nb::arg();
+  const auto allocate = nb::arg().none();
 
   nb::class_<Layer>(module, "Layer")
-      .def("info",
-           [](const Layer& layer) {
-             const LayerInfo info = layer.info();
-             return std::tuple(info.device, info.precision, info.inputs, info.outputs, info.experts,
-                               info.packed_bytes);
-           })
+      .def("info", layer_info)
+      .def("moe_options", moe_options)
+      .def("weight_info", weight_info, unlocked)
+      .def("rebound", rebound, unlocked)
+      .def("unpack", unpack, unlocked)
       .def("workspace_bytes", &Layer::workspace_bytes)
       .def("run", run, unlocked)
       .def("plan", plan_layer);
 
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("describe", &Checkpoint::describe)
-      .def(
-          "linear",
-          [](const Checkpoint& checkpoint, const std::vector<std::string>& names,
-             const OptionFields& options) { return checkpoint.linear(names, to_options(options)); },
-          unlocked)
-      .def(
-          "moe",
-          [](const Checkpoint& checkpoint, const std::string& name, const OptionFields& options) {
-            return checkpoint.moe(name, to_options(options));
-          },
-          unlocked);
+      .def("contents", &Checkpoint::contents)
+      .def("weight", read_weight)
+      .def("dequantize", dequantize, unlocked)
+      .def("linear", load_linear, any, any, allocate)
+      .def("moe", load_moe, any, any, allocate);
 
-  module.def("linear", make_linear, unlocked);
-  module.def("moe", make_moe, unlocked);
+  module.def("linear", make_linear, any, any, allocate);
+  module.def("moe", make_moe, nb::arg().none(), any, any, any, any, allocate);
   module.def("route", route_logits, unlocked);
+  module.def("describe_declaration", describe_declaration);
+  module.def("list_tensors",
+             [](const std::filesystem::path& folder) { return list_tensors(folder); });
   module.def("plan_model", plan_folder, unlocked);
   module.def(
       "open_checkpoint", [](const std::filesystem::path& folder) { return Checkpoint(folder); },

@@ -1,6 +1,9 @@
+include(${PROJECT_SOURCE_DIR}/cmake/Families.cmake)
+
 # The library's insides, which the command line and the tests use directly.
 add_library(anyfp4_core STATIC
-  checkpoint/architectures.cpp
+  checkpoint/activations.cpp
+  checkpoint/auto_round.cpp
   checkpoint/checkpoint.cpp
   checkpoint/compressed_tensors.cpp
   checkpoint/config.cpp
@@ -8,33 +11,35 @@ add_library(anyfp4_core STATIC
   checkpoint/dialects.cpp
   checkpoint/files.cpp
   checkpoint/gpt_oss.cpp
+  checkpoint/integrity.cpp
   checkpoint/json_stream.cpp
   checkpoint/modelopt.cpp
+  checkpoint/quark.cpp
   checkpoint/safetensors.cpp
   checkpoint/scanner.cpp
   cpu/backend.cpp
-  cpu/panel.cpp
   format/weight.cpp
   layer/backend.cpp
   layer/in_place.cpp
+  layer/launcher.cpp
   layer/layer.cpp
-  layer/multiply.cpp
-  layer/projection.cpp
   layer/router.cpp
-  layer/workspace.cpp
+  layer/sequence.cpp
+  layer/storage.cpp
+  model/architectures.cpp
+  model/plan.cpp
   plan/cost.cpp
-  plan/cost_experts.cpp
-  plan/cost_tcgen05.cpp
-  plan/cost_wgmma.cpp
   plan/device.cpp
   plan/explain.cpp
-  plan/model.cpp
-  plan/per_slot.cpp
+  plan/plan.cpp
   plan/planner.cpp
   plan/profile.cpp
   plan/refusals.cpp
+  plan/registry.cpp
   plan/support.cpp
   plan/tuning.cpp
+  plan/workspace.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/all_families.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 target_include_directories(anyfp4_core PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 list(JOIN ANYFP4_BUILT_IMAGES "+" built_images)
@@ -46,11 +51,13 @@ target_compile_definitions(anyfp4_core PUBLIC
   ANYFP4_ALL_IMAGES="${all_images}"
   ANYFP4_VERSION="${PROJECT_VERSION}")
 target_link_libraries(anyfp4_core PUBLIC
-  fmt::fmt-header-only hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
-# The kernel keeps vectors of at least 16 bytes in arrays, so it can use neither Highway's one-lane
-# fallback nor the instruction sets whose vectors have no size.
-set_source_files_properties(cpu/panel.cpp PROPERTIES COMPILE_DEFINITIONS
-  "HWY_BROKEN_EMU128=0;HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+  anyfp4_libraries OpenMP::OpenMP_CXX)
+
+if(ANYFP4_WITH_CUDA)
+  add_subdirectory(cuda)
+endif()
+add_subdirectory(families)
+write_family_list(all_families.cpp)
 
 file(GLOB_RECURSE all_sources *.cpp *.cu *.cuh *.h)
 add_custom_command(OUTPUT build_id.cpp DEPENDS ${all_sources} VERBATIM
@@ -60,15 +67,17 @@ add_custom_command(OUTPUT build_id.cpp DEPENDS ${all_sources} VERBATIM
     -P ${PROJECT_SOURCE_DIR}/cmake/BuildId.cmake)
 
 # What users link. The version script also hides the static CUDA runtime and C++ templates.
-add_library(anyfp4 SHARED api.cpp)
+add_library(anyfp4 SHARED api/api.cpp api/structs.cpp)
 add_library(anyfp4::anyfp4 ALIAS anyfp4)
 target_include_directories(anyfp4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(anyfp4 PRIVATE anyfp4_core)
-target_link_options(anyfp4 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(anyfp4 PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 
 add_library(anyfp4_quantizer STATIC
   quantize/configs.cpp
   quantize/encode.cpp
+  quantize/output_folder.cpp
   quantize/quantize.cpp
   quantize/selection.cpp
   quantize/shard_writer.cpp)
@@ -87,6 +96,7 @@ add_library(anyfp4_harness STATIC
   harness/workbench.cpp)
 target_link_libraries(anyfp4_harness PUBLIC anyfp4_core)
 
-if(ANYFP4_WITH_CUDA)
-  include(cuda/Kernels.cmake)
-endif()
+add_kernels(ceilings PARENT anyfp4_harness SOURCES harness/ceilings.cu
+  IMAGES ${ANYFP4_BUILT_IMAGES})
+add_kernels(hopper_ceilings PARENT anyfp4_harness SOURCES harness/hopper_ceilings.cu
+  USED_BY harness/timing.cpp IMAGES ${ANYFP4_HOPPER_IMAGE})

@@ -26,6 +26,7 @@ add_executable(anyfp4_tests
   scales_test.cpp
   schedule_test.cpp
   shapes_test.cpp
+  storage_test.cpp
   streams_test.cpp
   tune_test.cpp)
 target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_edge_llm GTest::gmock_main)

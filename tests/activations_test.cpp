@@ -15,6 +15,18 @@ TEST_P(DeviceTest, E1ClampedSwiglu) {
   expect_rows(probe(ActivationKind::kSwigluClamped, 16, -16), to_expert_zero(), {-99.99546});
 }
 
+TEST_P(DeviceTest, SwigluStepLimitsTheGateAfterItsSigmoid) {
+  const auto expect = [&](float limit, float gate, float up, double value) {
+    LayerSpec spec = probe(ActivationKind::kSwigluStep, gate, up);
+    spec.moe.activation = spec.moe.activation.limited_to(limit);
+    expect_rows(spec, to_expert_zero(), {value});
+  };
+  expect(4, 16, -16, -16);
+  expect(4, 4, 2, 7.856110);  // The gate is at the limit, but silu(4) is under it.
+  expect(0.5, 1, 1, 0.25);
+  expect(2, -1, 4, -0.5378828);
+}
+
 TEST_P(DeviceTest, E2GptOss) {
   expect_rows(probe(ActivationKind::kGptOss, 8, 8), to_expert_zero(), {55.99963});
   expect_rows(probe(ActivationKind::kGptOss, 1, 2), to_expert_zero(), {2.537387});

@@ -3,6 +3,7 @@
 #include "format/block_scaled.h"
 
 #include "device_test.h"
+#include "families/sm100/workspace.h"
 #include "pack/block_order.h"
 
 namespace anyfp4::core {
@@ -124,7 +125,7 @@ TEST_P(DeviceTest, OutputsThatTheCopyEngineCanAndCannotReach) {
   for (const auto& [rows, dtype] :
        {std::pair{24, Dtype::kBf16}, {24, Dtype::kFp16}, {21, Dtype::kBf16}}) {
     const LayerSpec spec = random().linear(sized(kFormats[2], rows, 64), true);
-    expect_reference(spec, random_inputs(random(), spec, kMostStagedTokens + 70, 1, dtype));
+    expect_reference(spec, random_inputs(random(), spec, sm100::kMostStagedTokens + 70, 1, dtype));
   }
 }
 

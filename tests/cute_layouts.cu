@@ -2,8 +2,8 @@
 // The order matters: this header needs the one above.
 #include <cute/atom/mma_traits_sm120.hpp>
 
-#include "cuda/sm100/groups.cuh"
 #include "cute_layouts.h"
+#include "families/sm100/groups.cuh"
 
 namespace anyfp4::core {
 namespace {

@@ -61,12 +61,13 @@ std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision preci
                                                   int64_t tokens, int64_t top_k) {
   std::vector<std::string_view> names;
   if (precision == Precision::kA16) names.emplace_back("");
-  for (const Kernel& kernel : kKernels) {
-    if (kernel.is_for_moe() && !moe) continue;
-    if (kernel.family == Family::kPerSlot && (tokens > 16 || top_k > 32)) continue;
+  for (const Kernel& kernel : all_kernels()) {
+    if (traits_of(kernel).serves == (moe ? Serves::kLinearOnly : Serves::kMoeOnly)) continue;
+    if (!takes_batch(kernel, tokens, top_k)) continue;
     // The CPU's one kernel is the planner's choice.
-    const bool rounds_more = precision == Precision::kA8 &&
-                             kernel.arithmetic(precision) != kernel.arithmetic(Precision::kA16);
+    const bool rounds_more =
+        precision == Precision::kA8 && kernel.family->arithmetic(kernel, precision) !=
+                                           kernel.family->arithmetic(kernel, Precision::kA16);
     if (on_gpu() && (kernel.precision() == precision || rounds_more) &&
         device_refusal(kernel, layout, backend().device()) == nullptr) {
       names.emplace_back(kernel.name);
@@ -109,8 +110,8 @@ std::vector<float> DeviceTest::run(const Layer& layer, const Trial& trial) {
 }
 
 void DeviceTest::expect_match(Reference& reference, const Layer& layer, const Trial& trial) {
-  const Comparison result = compare(reference.at(layer.plan(trial.call()).arithmetic()),
-                                    trial.output(reference.sample()));
+  const Comparison result =
+      compare(reference.at(layer.plan(trial.call()).arithmetic), trial.output(reference.sample()));
   EXPECT_EQ(result.wrong, 0) << result.worst_element;
 }
 
@@ -160,10 +161,10 @@ void DeviceTest::expect_rows(const LayerSpec& spec, const Token& token,
     const auto check = [&](const Layer& layer, const Trial& trial) {
       const std::vector<float> actual = run(layer, trial);
       const Plan plan = layer.plan(trial.call());
-      if (plan.arithmetic() == Arithmetic{}) {
+      if (plan.arithmetic == Arithmetic{}) {
         return expect_values(actual, layer.outputs(), dtype, row);
       }
-      const Expected& expected = reference.at(plan.arithmetic());
+      const Expected& expected = reference.at(plan.arithmetic);
       for (size_t first = 0; first < actual.size(); first += layer.outputs()) {
         const Comparison result =
             compare(expected, std::span(actual).subspan(first, layer.outputs()));

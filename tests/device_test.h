@@ -23,6 +23,16 @@ inline WeightShape sized(WeightShape format, int64_t rows, int64_t columns) {
   return {format.format, format.block, rows, columns};
 }
 
+inline bool is_named(const Kernel& kernel, std::string_view part) {
+  return std::string_view(kernel.name).find(part) != std::string_view::npos;
+}
+
+// Whether its family takes such a batch. Other refusals must not pass a kernel over unnoticed.
+inline bool takes_batch(const Kernel& kernel, int64_t tokens, int64_t top_k) {
+  return kernel.family->refusal(kernel, {.tokens = tokens, .top_k = top_k}) ==
+         kernel.family->refusal(kernel, {.tokens = 1});
+}
+
 // One token, which expect_rows() repeats.
 struct Token {
   std::vector<float> x = {1};  // padded with its last value

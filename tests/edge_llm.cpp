@@ -201,7 +201,7 @@ void Node::expect_reference(int64_t tokens, size_t workspace_bytes,
   }
   const Layer like(in_place_spec(spec_), *backend_);
   const Plan plan = select_plan(like.problem(tokens, inputs.top_k, dtype), like.device());
-  const Comparison result = compare(reference.at(plan.arithmetic()), actual);
+  const Comparison result = compare(reference.at(plan.arithmetic), actual);
   EXPECT_EQ(result.wrong, 0) << result.worst_element;
 }
 

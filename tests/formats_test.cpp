@@ -1,11 +1,10 @@
 // The number formats, the packed layouts, and whether the reference can tell right from wrong.
 
-#include <hwy/targets.h>
-
 #include <numeric>
 #include <set>
 
 #include "device_test.h"
+#include "families/cpu/panel.h"
 
 namespace anyfp4::core {
 namespace {
@@ -32,9 +31,10 @@ TEST(Formats, Scales) {
     EXPECT_EQ(scale_value(Format::kMxfp4, byte), value);
   }
   for (uint32_t byte = 1; byte < 0x7F; ++byte) {
-    EXPECT_EQ(stored_scale_value(ScaleCode::kE5M3, stored_scale(ScaleCode::kE5M3, byte, {})),
+    EXPECT_EQ(stored_scale_value(ScaleCode::kE5M3, stored_scale(ScaleCode::kE5M3, byte, 0)),
               scale_value(Format::kNvfp4, byte));
   }
+  EXPECT_EQ(stored_scale_value(ScaleCode::kE5M3, kE5M3Zero), 0);
 }
 
 TEST(Formats, SixteenBitFloatsRoundToNearestEven) {
@@ -65,16 +65,16 @@ void expect_lossless_packing(const Weight& weight) {
   std::vector<uint8_t> data(geometry.bytes());
   std::vector<float> row_scales(geometry.rows);
   const Matrix& matrix = weight.experts[0];
-  const PackJob job{.shape = weight.shape,
-                    .codes = matrix.codes,
-                    .scales = matrix.scales,
-                    .global_scale = matrix.global_scale,
-                    .target = {.data = data.data(),
-                               .row_scales = row_scales.data(),
-                               .geometry = geometry,
-                               .scale_code = scale_code(format, L::kLayout)}};
+  const PackJob job{{.shape = weight.shape,
+                     .global_scale = matrix.global_scale,
+                     .packed = {.data = data.data(),
+                                .row_scales = row_scales.data(),
+                                .geometry = geometry,
+                                .scale_code = scale_code(format, L::kLayout)}},
+                    matrix.codes,
+                    matrix.scales};
   for (int row = 0; row < rows; ++row) {
-    write_row<L, kBlock>(job, row, shift_of(job, scan_row(job, row, 0, 1)), 0, 1);
+    write_row<L, kBlock>(job, row, shift_of(job.place, scan_row(job, row, 0, 1)), 0, 1);
   }
   for (int row = 0; row < rows; ++row) {
     std::vector<double> expected(geometry.columns);
@@ -82,7 +82,7 @@ void expect_lossless_packing(const Weight& weight) {
     for (int k = 0; k < geometry.columns; ++k) {
       const uint8_t scale = data.at(L::scale_offset(geometry, row, k / kBlock));
       ASSERT_EQ(double{e2m1_value(L::code(data.data(), geometry, row, k))} *
-                    stored_scale_value(job.target.scale_code, scale) * row_scales[row],
+                    stored_scale_value(job.place.packed.scale_code, scale) * row_scales[row],
                 expected[k]);
     }
   }
@@ -135,22 +135,28 @@ TEST(Reference, ItsToleranceCatchesSmallFaults) {
 
 TEST(Cpu, EveryInstructionSetGivesTheReference) {
   Synthetic random;
-  const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
   for (const WeightShape& format : kFormats) {
     const LayerSpec spec = random.linear(sized(format, 50, 288));
     const Layer layer(spec, cpu_backend());
     for (int64_t tokens = 1; tokens <= 7; ++tokens) {
       const Inputs inputs = random_inputs(random, spec, tokens, 1, Dtype::kFp32);
       const Expected expected = expected_output(spec, inputs, sample_tokens(tokens, tokens));
-      for (const int64_t target : targets) {
-        const Trial trial(layer, inputs);
-        hwy::SetSupportedTargetsForTest(target);
-        layer.run(trial.call());
-        EXPECT_EQ(compare(expected, trial.output()).wrong, 0) << hwy::TargetName(target);
+      const Packed& packed = layer.storage().first().packed;
+      std::vector<const float*> x;
+      for (int64_t token = 0; token < tokens; ++token) x.push_back(&inputs.x[token * 288]);
+      for (const cpu::MultiplyStrip multiply : cpu::strip_kernels()) {
+        std::vector<float> out(tokens * 50);
+        std::vector<cpu::StripSums> sums(tokens);
+        for (int row = 0; row < 50; ++row) {
+          if (row % kStripRows == 0) multiply(packed, 0, row, 288, x, sums.data());
+          for (int64_t token = 0; token < tokens; ++token) {
+            out[token * 50 + row] = sums[token][row % kStripRows] * packed.row_scales[row];
+          }
+        }
+        EXPECT_EQ(compare(expected, out).wrong, 0);
       }
     }
   }
-  hwy::SetSupportedTargetsForTest(0);
 }
 
 }  // namespace

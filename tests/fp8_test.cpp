@@ -4,6 +4,7 @@
 
 #include "device_test.h"
 #include "format/reference_quantized.h"
+#include "pack/lean.h"
 
 namespace anyfp4::core {
 namespace {
@@ -39,6 +40,35 @@ TEST(Fp8, TheAccumulatorsBoundCoversEachValueThatAnInputMayHave) {
   EXPECT_EQ(fp8_accumulation_error(weights, x), 0);
   x[10].error = 0.25;
   EXPECT_GE(fp8_accumulation_error(weights, x), 4);
+}
+
+TEST(Fp8, AnExcessCountsSignsButNotZeros) {
+  std::mt19937 engine(5);  // NOLINT(bugprone-random-generator-seed,cert-msc*)
+  std::vector<uint32_t> words = {0x77777777, 0x99999999, 0x88888888, 0};
+  while (words.size() < 1000) words.push_back(engine());
+  for (const uint32_t word : words) {
+    int expected = 0;
+    for (int i = 0; i < 8; ++i) {
+      const float value = e2m1_value(word >> 4 * i & 15);
+      expected += static_cast<int>(value > 0) - static_cast<int>(value < 0);
+    }
+    EXPECT_EQ(excess_of(word), expected);
+  }
+}
+
+TEST_P(DeviceTest, ALayersLeanWeighsEachRowByItsOutput) {
+  if (!on_gpu()) GTEST_SKIP() << "only GPUs sum in FP8";
+  // One row has an excess of -1600, eight have 800, and the rest none.
+  const auto code = [](int64_t row, int64_t k) {
+    if (k < 1600 && row == 70) return 10;
+    return (k < 800 && row < 8) || k % 2 == 0 ? 3 : 11;
+  };
+  for (const Layout layout : layouts()) {
+    const LayerSpec spec{
+        .parts = {made_of(sized(kFormats[0], 99, 2048), code, [](auto...) { return 0x38; })}};
+    EXPECT_EQ(Layer(spec, backend(), layout).problem(1, 1, Dtype::kBf16).lean,
+              (4 * 1600 + 8 * 800) / 12);
+  }
 }
 
 TEST_P(DeviceTest, AStaticScaleIsUsedOnlyWhereItIsSafe) {
@@ -106,7 +136,7 @@ TEST_P(DeviceTest, ExactlySummableLayers) {
         .down = integers(sized(format, 1056, 288), 3),
         .moe = {.activation = Activation::of(ActivationKind::kSwigluClamped)}};
     moe.moe.activation.alpha = 1000;
-    moe.moe.activation.limit = 2;
+    moe.moe.activation = moe.moe.activation.limited_to(2);
     for (const LayerSpec& spec : {linear, moe}) {
       Inputs inputs = random_inputs(random(), spec, 150, 2, Dtype::kFp16);
       for (float& x : inputs.x) x = static_cast<float>(engine() % 3) - 1;
@@ -114,7 +144,7 @@ TEST_P(DeviceTest, ExactlySummableLayers) {
       Reference reference(spec, inputs);
       for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
         // NVFP4 turns 1 into 33/32, and BF16 sums lose bits, but each leaves the sums exact.
-        const Arithmetic own = layer.plan(trial.call()).arithmetic();
+        const Arithmetic own = layer.plan(trial.call()).arithmetic;
         const bool rounds = own.input == InputFormat::kNvfp4 || own.bf16_sums;
         std::vector<float> exact;
         for (const double y : reference.at(rounds ? own : Arithmetic{}).value) {

@@ -38,13 +38,13 @@ TEST_P(FullSizeTest, MatchesTheReference) {
       const Plan plan = select_plan(problem, gpu->device());
       if (tokens == 32768 && allowed == Precision::kA4 && gpu->device().has_fp4() &&
           gpu->device().has_cutlass) {
-        EXPECT_TRUE(plan.first.kernel->is_native());
+        EXPECT_TRUE(needs_admission(plan.kernel()));
       }
-      if (!seen.insert(plan.arithmetic()).second) continue;
+      if (!seen.insert(plan.arithmetic).second) continue;
       trial.poison();
       layer.run(trial.call(), plan);
       const Comparison result =
-          compare(reference.at(plan.arithmetic()), trial.output(reference.sample()));
+          compare(reference.at(plan.arithmetic), trial.output(reference.sample()));
       EXPECT_EQ(result.wrong, 0) << result.worst_element;
       // What wasn't written, here or in an earlier step, is still NaN.
       const std::vector<float> all = trial.output();

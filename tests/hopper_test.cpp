@@ -1,6 +1,7 @@
 // Every way in which a wgmma kernel can share out a layer, whether or not the planner picks it.
 
 #include "device_test.h"
+#include "families/hopper_linear/kernels.h"
 
 namespace anyfp4::core {
 namespace {
@@ -20,9 +21,11 @@ class HopperTest : public DeviceTest {
     Reference reference(spec, inputs, most_tokens);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
       Plan plan = layer.plan(trial.call());
-      const Kernel& kernel = *plan.first.kernel;
-      if (kernel.family != Family::kWgmma) return;
-      for (const Launch& launch : arrange({&kernel, kernel.row_warps, kernel.k_warps})) {
+      if (!is_named(plan.kernel(), "sm90_")) return;
+      Launch plain = plan.first;
+      plain.k_blocks = 1;
+      plain.narrow_blocks = 0;
+      for (const Launch& launch : arrange(plain)) {
         SCOPED_TRACE(
             fmt::format("{} parts of K, {} narrow", launch.k_blocks, launch.narrow_blocks));
         plan.first = launch;
@@ -38,19 +41,19 @@ INSTANTIATE_TEST_SUITE_P(On, HopperTest, testing::Values("cuda"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(HopperTest, SmallLayersSplitAlongK) {
-  // The first comes and goes through the copy engine. The second is too ragged for either.
+  // The first comes and goes through TMA. The second is too ragged for either.
   for (const auto& [shape, tokens] :
        {std::pair{sized(kFormats[0], 72, 1472), 267}, {sized(kFormats[2], 67, 1056), 27}}) {
     const LayerSpec spec = random().linear(shape, true);
-    expect_launches(spec, random_inputs(random(), spec, tokens, 1, Dtype::kBf16), tokens,
-                    [&](Launch launch) {
-                      std::vector<Launch> launches;
-                      for (; launch.k_blocks <= most_k_blocks(*launch.kernel, spec.inputs());
-                           launch.k_blocks *= 2) {
-                        launches.push_back(launch);
-                      }
-                      return launches;
-                    });
+    expect_launches(
+        spec, random_inputs(random(), spec, tokens, 1, Dtype::kBf16), tokens, [&](Launch launch) {
+          std::vector<Launch> launches;
+          for (; launch.k_blocks <= hopper_linear::most_k_blocks(*launch.kernel, spec.inputs());
+               launch.k_blocks *= 2) {
+            launches.push_back(launch);
+          }
+          return launches;
+        });
   }
 }
 
@@ -81,7 +84,7 @@ TEST_P(HopperTest, ExpertsOfEveryWidth) {
     inputs.ids = ids;
     Reference reference(spec, inputs);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-      if (layer.plan(trial.call()).first.kernel->family != Family::kExperts) return;
+      if (!is_named(layer.plan(trial.call()).kernel(), "_experts_")) return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);
     });

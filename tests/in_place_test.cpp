@@ -119,7 +119,7 @@ TEST(InPlace, NativeKernelsTakeOnlyWholeTiles) {
                             .tokens = 4096,
                             .top_k = 22,
                             .dtype = Dtype::kFp16};
-      EXPECT_EQ(select_plan(problem, device).first.kernel->is_native(), width % 128 == 0);
+      EXPECT_EQ(needs_admission(select_plan(problem, device).kernel()), width % 128 == 0);
     }
   }
 }

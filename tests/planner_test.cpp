@@ -4,6 +4,8 @@
 
 #include <gmock/gmock.h>
 
+#include "device_test.h"
+#include "format/block_scaled.h"
 #include "plan/explain.h"
 
 namespace anyfp4::core {
@@ -34,6 +36,7 @@ Problem in(Format format, Problem problem) {
 }
 
 bool is_for(std::string_view kernel, int capability) {
+  if (kernel.starts_with("cpu")) return false;
   if (kernel.starts_with("sm89")) return capability == 89 || capability >= 120;
   if (kernel.starts_with("sm90")) return capability == 90;
   if (kernel.starts_with("sm100")) return capability >= 100 && capability <= 110;
@@ -49,9 +52,8 @@ Report plan_of(Problem problem, Precision allowed, const Device& device) {
 
 void expect_fit(const Plan& plan, int limit) {
   for (const Launch& launch : {plan.first, plan.down}) {
-    EXPECT_GE(launch.spare_shared_bytes, 0);
-    EXPECT_LE(shared_bytes(launch, plan.tile_tokens) + launch.spare_shared_bytes, limit)
-        << launch.kernel->name;
+    EXPECT_GT(launch.shared_bytes, 0);
+    EXPECT_LE(launch.shared_bytes, limit) << launch.kernel->name;
     EXPECT_LE(launch.threads() * launch.kernel->registers, 65536) << launch.kernel->name;
   }
 }
@@ -64,13 +66,15 @@ TEST(Planner, H1EveryPlanOfEveryKernelFits) {
                               linear(10304, 2688, tokens), linear(202048, 5120, tokens),
                               moe(2048, 512, 512, 10, tokens), moe(4096, 14336, 8, 2, tokens)}) {
         problem.precision = Precision::kA4;
-        for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
+        for (const Kernel& kernel : all_kernels()) {
           const std::string_view name = kernel.name;
-          if (!is_for(name, capability) || (kernel.is_for_moe() && !problem.is_moe())) continue;
-          if (kernel.family == Family::kPerSlot && tokens > 16) continue;
-          problem.layout = kernel.is_native() ? Layout::kBlackwell : Layout::kTiled;
+          if (!is_for(name, capability) ||
+              (traits_of(kernel).serves == Serves::kMoeOnly && !problem.is_moe()))
+            continue;
+          if (!takes_batch(kernel, tokens, problem.top_k)) continue;
+          problem.layout = is_block_scaled(kernel.input) ? Layout::kBlackwell : Layout::kTiled;
           const Problem own =
-              kernel.is_native() ? in(weight_format(kernel.input), problem) : problem;
+              is_block_scaled(kernel.input) ? in(weight_format(kernel.input), problem) : problem;
           const bool large = name.starts_with("sm90") || name.starts_with("sm100");
           expect_fit(select_plan(own, device, name), large ? 232448 : 101376);
         }
@@ -104,9 +108,9 @@ TEST(Planner, H2EachGpuHasItsLimitAndAnImageThatItLoads) {
     const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
     EXPECT_EQ(device.shared_bytes_per_block, limit);
     EXPECT_EQ(device.image, image);
-    EXPECT_THAT(select_plan(linear(4096, 4096, 1), device).first.kernel->name,
+    EXPECT_THAT(select_plan(linear(4096, 4096, 1), device).kernel().name,
                 StartsWith("sm80_decode"));
-    EXPECT_THAT(select_plan(linear(4096, 4096, 512), device).first.kernel->name,
+    EXPECT_THAT(select_plan(linear(4096, 4096, 512), device).kernel().name,
                 StartsWith(capability == 90 ? "sm90_wgmma" : "sm80_prefill"));
   }
   EXPECT_EQ(image_for(121, "sm_120a"), "");
@@ -130,7 +134,7 @@ TEST(Planner, H5EveryOtherKernelHasAReason) {
   const Report usual = explain(problem, describe_gpu(86, ANYFP4_ALL_IMAGES));
   EXPECT_EQ(usual["precision"], "a16");
   EXPECT_THAT(usual["notes"].dump(), HasSubstr("a8 is allowed, but runs at 16 bits"));
-  EXPECT_EQ(usual["rejected"].size(), kKernels.size() - 2);
+  EXPECT_EQ(usual["rejected"].size(), all_kernels().size() - 2);
   EXPECT_THAT(usual["rejected"]["sm80_prefill_256x128"].dump(), HasSubstr("times as long"));
 
   problem.scale_span = 25;
@@ -171,13 +175,19 @@ TEST(Planner, HopperUsesFp8WhereItIsAllowedFasterAndHoldsTheScales) {
   problem.tokens = 1;
   expect("a16", "runs at 16 bits: that is estimated to be faster");
   problem.tokens = 2048;
+  problem.lean = 601;
+  expect("a16", "runs at 16 bits: the weights lean to one sign");
+  EXPECT_EQ(explain(problem, describe_gpu(89, ANYFP4_ALL_IMAGES))["precision"], "a16");
+  EXPECT_EQ(explain(problem, describe_gpu(120, ANYFP4_ALL_IMAGES))["precision"], "a8");
+  EXPECT_EQ(select_plan(problem, hopper, "sm90_fp8_128x256").precision(), Precision::kA8);
+  problem.lean = 0;
   problem.scale_span = 12;
   expect("a16", "runs at 16 bits: a row's scales lie more than 2^11 apart");
 }
 
 TEST(Planner, AKernelIsRefusedOnEveryGpuThatItIsNotFor) {
   for (const int capability : kCapabilities) {
-    for (const Kernel& kernel : std::span(kKernels).subspan(1)) {
+    for (const Kernel& kernel : all_kernels()) {
       EXPECT_EQ(device_refusal(kernel, describe_gpu(capability, ANYFP4_ALL_IMAGES)) == nullptr,
                 is_for(kernel.name, capability))
           << kernel.name << " on " << capability;
@@ -241,8 +251,8 @@ TEST(Planner, ADroppedKernelIsReplaced) {
   Device device = after_tune(describe_gpu(120, ANYFP4_ALL_IMAGES));
   for (const int64_t tokens : {1, 8192}) {
     const std::string first = plan_of(linear(4096, 4096, tokens), Precision::kA4, device)["kernel"];
-    for (const Kernel& kernel : kKernels) {
-      if (kernel.name == first) device.tuning[index_of(kernel)] = {Verdict::kDropped, "it trapped"};
+    for (const Kernel& kernel : all_kernels()) {
+      if (kernel.name == first) device.tuning[kernel] = {Verdict::kDropped, "it trapped"};
     }
     const Report plan = plan_of(linear(4096, 4096, tokens), Precision::kA4, device);
     EXPECT_EQ(plan["rejected"][first], "`anyfp4 tune` dropped it: it trapped");
@@ -261,8 +271,8 @@ TEST(Planner, TimingsCorrectOnlyLargeErrors) {
   // A native kernel that turned out slow isn't used.
   Device device = describe_gpu(100, ANYFP4_ALL_IMAGES);
   record.timings.back().us = 1000;
-  for (const Kernel& kernel : kKernels) {
-    if (kernel.is_native()) device.tuning[index_of(kernel)] = record;
+  for (const Kernel& kernel : all_kernels()) {
+    if (needs_admission(kernel)) device.tuning[kernel] = record;
   }
   EXPECT_EQ(plan_of(linear(4096, 4096, 8192), Precision::kA4, device)["precision"], "a16");
 }
@@ -271,10 +281,10 @@ TEST(Planner, AnMoeGetsTheKernelsMadeForIt) {
   for (const int capability : kCapabilities) {
     const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
     const Plan lone = select_plan(moe(1024, 2688, 512, 22, 1), device);
-    EXPECT_STREQ(lone.first.kernel->name, "sm80_per_slot");
+    EXPECT_STREQ(lone.kernel().name, "sm80_per_slot");
     EXPECT_FALSE(lone.sorts);
     EXPECT_TRUE(lone.down.k_blocks == 1 || capability >= 90);
-    EXPECT_THAT(select_plan(moe(2048, 768, 128, 8, 4096), device).first.kernel->name,
+    EXPECT_THAT(select_plan(moe(2048, 768, 128, 8, 4096), device).kernel().name,
                 StartsWith(capability == 90 ? "sm90_experts" : "sm80_prefill"));
   }
   // Code for SM80 has no clusters, whatever runs it.
@@ -282,17 +292,35 @@ TEST(Planner, AnMoeGetsTheKernelsMadeForIt) {
             1);
   const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
   EXPECT_FALSE(select_plan(moe(2048, 768, 128, 8, 4), hopper).sorts);
-  EXPECT_STREQ(select_plan(moe(2048, 768, 128, 33, 1), hopper).first.kernel->name, "sm80_decode_2");
+  EXPECT_STREQ(select_plan(moe(2048, 768, 128, 33, 1), hopper).kernel().name, "sm80_decode_2");
   EXPECT_THAT([&] { select_plan(linear(64, 64, 1), hopper, "sm80_per_slot"); },
               ThrowsMessage<Error>(HasSubstr("it is for MoE layers")));
+}
+
+TEST(Planner, AHopperLinearKernelForcedOnAnMoeBecomesTheNearestExpertsKernel) {
+  const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
+  Problem problem = moe(2048, 768, 128, 8, 64);
+  problem.precision = Precision::kA8;
+  for (const auto& [forced, runs] : {std::pair{"sm90_wgmma_64x32", "sm90_experts_256x80"},
+                                     {"sm90_wgmma_192x128", "sm90_experts_256x80"},
+                                     {"sm90_wgmma_128x192", "sm90_experts_192x192"},
+                                     {"sm90_fp8_256x32", "sm90_fp8_experts_256x80"},
+                                     {"sm90_fp8_128x256", "sm90_fp8_experts_192x192"}}) {
+    const Report plan = explain(problem, hopper, forced);
+    EXPECT_EQ(plan["kernel"], runs);
+    EXPECT_EQ(plan["rejected"][forced], "the experts kernels replace it for an MoE");
+  }
+  problem.precision = Precision::kA16;
+  EXPECT_THAT([&] { select_plan(problem, hopper, "sm90_fp8_64x64"); },
+              ThrowsMessage<Error>(HasSubstr("sm90_fp8_64x64 can't run this")));
 }
 
 TEST(Planner, AShardIsPlannedForItsShareOfTheSlots) {
   const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
   Problem problem = moe(7168, 2048, 32, 8, 1024);
-  EXPECT_STREQ(select_plan(problem, hopper).first.kernel->name, "sm90_experts_192x192");
+  EXPECT_STREQ(select_plan(problem, hopper).kernel().name, "sm90_experts_192x192");
   problem.routed_experts = 256;
-  EXPECT_STREQ(select_plan(problem, hopper).first.kernel->name, "sm90_experts_256x80");
+  EXPECT_STREQ(select_plan(problem, hopper).kernel().name, "sm90_experts_256x80");
 }
 
 }  // namespace

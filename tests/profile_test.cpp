@@ -16,6 +16,12 @@ namespace {
 namespace fs = std::filesystem;
 using testing::HasSubstr;
 
+int64_t verdicts_in(const Device& device) {
+  return std::count_if(all_kernels().begin(), all_kernels().end(), [&](const Kernel& kernel) {
+    return device.tuning[kernel].verdict != Verdict::kUntested;
+  });
+}
+
 // It packs nothing, and so can only plan.
 class PaperGpu : public WrappedBackend {
  public:
@@ -54,15 +60,13 @@ class ProfileTest : public testing::Test {
     LayerSpec spec = Synthetic().linear({Format::kNvfp4, 16, 4096, 4096});
     spec.precision = Precision::kA4;
     testing::internal::CaptureStderr();
-    const std::string kernel = Layer(spec, gpu_).plan({.tokens = 8192}).first.kernel->name;
+    const std::string kernel = Layer(spec, gpu_).plan({.tokens = 8192}).kernel().name;
     return {kernel, testing::internal::GetCapturedStderr()};
   }
 
   std::string warnings_on_loading() const {
     testing::internal::CaptureStderr();
-    for (const KernelRecord& record : with_saved_profile(gpu_.device()).tuning) {
-      EXPECT_EQ(record.verdict, Verdict::kUntested);
-    }
+    EXPECT_EQ(verdicts_in(with_saved_profile(gpu_.device())), 0);
     return testing::internal::GetCapturedStderr();
   }
 
@@ -91,14 +95,39 @@ TEST_F(ProfileTest, OneForAnotherGpuIsNotSeen) {
   EXPECT_EQ(warnings_on_loading(), "");
 }
 
-TEST_F(ProfileTest, AStaleOneIsIgnoredWithAWarning) {
-  for (const auto part : {&ProfileKey::driver, &ProfileKey::build}) {
-    Profile profile = admitting();
-    profile.key.*part = "older";
-    save(profile);
-  }
-  EXPECT_THAT(warnings_on_loading(), HasSubstr("made with another driver or build"));
+TEST_F(ProfileTest, OneForAnotherDriverIsIgnoredWithAWarning) {
+  Profile profile = admitting();
+  profile.key.driver = "older";
+  save(profile);
+  EXPECT_THAT(warnings_on_loading(), HasSubstr("made with another driver"));
   EXPECT_EQ(warnings_on_loading(), "");
+}
+
+TEST_F(ProfileTest, OneOfAnotherBuildAdmitsNothing) {
+  Profile profile = admitting();
+  profile.key.build = "older";
+  save(profile);
+  EXPECT_THAT(warnings_on_loading(), HasSubstr("from another build, so it admits no native"));
+  EXPECT_EQ(warnings_on_loading(), "");
+}
+
+// It is as `anyfp4 tune` left it on an H100.
+TEST_F(ProfileTest, TheFirstReleasesStillCounts) {
+  const fs::path stored = *fs::directory_iterator(FIXTURES "/../releases/0.1.0/cache");
+  const Profile profile = read_profile_file(stored);
+  EXPECT_EQ(describe(profile), Report::parse(std::ifstream(stored)));
+
+  Device h100 = describe_gpu(90, ANYFP4_ALL_IMAGES);
+  h100.name = profile.key.gpu;
+  h100.driver = profile.key.driver;
+  const fs::path folder = profile_path(key_of(h100)).parent_path();
+  fs::create_directories(folder);
+  fs::copy(stored, folder);
+  const Device tuned = with_saved_profile(h100);
+  ASSERT_EQ(profile.kernels.size(), 34);
+  for (const auto& [name, record] : profile.kernels) {
+    EXPECT_EQ(describe(tuned.tuning[find_kernel(name)]), describe(record));
+  }
 }
 
 TEST_F(ProfileTest, ADamagedOneIsIgnoredWithAWarning) {
@@ -149,9 +178,7 @@ TEST(Profile, VersionOneOpensWhole) {
   const Profile profile = read_profile(json);
   EXPECT_EQ(describe(profile), json);
   const Device device = with_profile(describe_gpu(120), profile);
-  EXPECT_EQ(std::count_if(device.tuning.begin(), device.tuning.end(),
-                          [](const auto& record) { return record.verdict != Verdict::kUntested; }),
-            2);
+  EXPECT_EQ(verdicts_in(device), 2);
 }
 
 }  // namespace

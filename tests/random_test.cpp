@@ -22,7 +22,7 @@ class Case {
     } else {
       const WeightShape up = sized(format, format.block * up_to(12), columns);
       const int64_t experts = up_to(40);
-      spec = random_.moe(up, experts, static_cast<ActivationKind>(seed / 6 % 6), one_in(2));
+      spec = random_.moe(up, experts, static_cast<ActivationKind>(seed / 6 % 7), one_in(2));
       spec.moe.weights_on_input = one_in(4);
     }
     if (one_in(3)) vary_scales();
@@ -110,7 +110,7 @@ TEST_P(DeviceTest, RandomLayers) {
           ASSERT_TRUE(std::isnan(value)) << "element " << i << " was written";
         }
       }
-      const Comparison result = compare(reference.at(layer.plan(call).arithmetic()), actual);
+      const Comparison result = compare(reference.at(layer.plan(call).arithmetic), actual);
       EXPECT_EQ(result.wrong, 0) << result.worst_element;
     });
   };

@@ -91,6 +91,37 @@ TEST_P(DeviceTest, AZeroBlockMayHaveAnyScale) {
   expect_rows({.parts = {weight}}, {}, {32});
 }
 
+// Row r has the scale r, in a block of zeros beside real ones.
+TEST_P(DeviceTest, ZerosOfMixedSignsMayHaveAnyScale) {
+  const auto layer_with = [&](const std::function<int(int64_t)>& scale_of) {
+    return LayerSpec{.parts = {made_of(
+                         {Format::kMxfp4, 32, 256, 64},
+                         [](int64_t row, int64_t k) { return k >= 32 ? 2 : (row + k) % 3 / 2 * 8; },
+                         [&](int64_t row, int64_t block) {
+                           return block == 1 || row % 3 == 0 ? 127 : scale_of(row);
+                         })}};
+  };
+  const LayerSpec likely = layer_with([](int64_t row) { return (88 + row % 62) % 144; });
+  EXPECT_EQ(Layer(likely, backend()).problem(1, 1, Dtype::kFp16).scale_span, 0);
+  expect_rows(likely, {}, {32});
+
+  // The rest cost a layer its FP16 and FP8 kernels, and the very last its BF16 ones too.
+  expect_rows(layer_with([](int64_t row) { return row % 254; }), {.only = Dtype::kBf16}, {32});
+  const LayerSpec any = layer_with([](int64_t row) { return row % 255; });
+  const Layer layer(any, backend());
+  for (const Dtype dtype : dtypes()) {
+    expect_values(run(layer, Trial(layer, repeat(any, {}, 9, dtype))), 256, dtype, {32});
+  }
+}
+
+TEST_P(DeviceTest, AScaleOfZeroHidesItsCodes) {
+  // Beside them, the first input would show even 2^-24 of a weight.
+  const Weight weight = made_of(
+      {Format::kNvfp4, 16, 16, 64}, [](int64_t row, int64_t k) { return k < 16 ? row : 0; },
+      [](int64_t, int64_t block) { return block == 0 ? 0 : 0x7E; });
+  expect_rows({.parts = {weight}}, {.x = {0x1p15F}}, {0});
+}
+
 TEST_P(DeviceTest, AScaleThatLeavesFp32WithTheGlobalScaleStillWorks) {
   Weight weight = flat_mxfp4(1, 7);
   weight.experts[0].global_scale = 0x1.8p-40F;

@@ -1,11 +1,12 @@
 // How an MoE's slots are cut into tiles, and the order of the jobs. None of it needs a GPU.
 
+#include "plan/schedule.h"
+
 #include <gtest/gtest.h>
 
 #include <set>
 
-#include "cuda/sm90/experts/job_order.h"
-#include "layer/steps.h"
+#include "families/hopper_experts/job_order.h"
 #include "plan/problem.h"
 
 namespace anyfp4::core {
@@ -45,7 +46,8 @@ TEST(Schedule, AnExpertsTilesCoverItAndAreNearlyEqual) {
 TEST(Schedule, EveryJobComesOnceAndAfterItsInputs) {
   for (uint32_t index = 0; index < 4 * 4 * 4 * 5 * 24; ++index) {
     const uint32_t group = 1 + index / 16 % 4;
-    const JobOrder order{{1 + index % 4, index / 4 % 4}, group, group + index / 64 % 5};
+    const hopper_experts::JobOrder order{
+        {1 + index % 4, index / 4 % 4}, group, group + index / 64 % 5};
     const uint32_t tiles = index / 320;
     std::set<std::array<uint32_t, 3>> seen;
     std::vector<uint32_t> finished(tiles);

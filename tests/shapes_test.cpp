@@ -34,8 +34,9 @@ TEST_P(DeviceTest, SmallLayersOfEverySchedule) {
     const Inputs inputs = random_inputs(random(), spec, tokens, 2, Dtype::kBf16);
     Reference reference(spec, inputs);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-      const Kernel& kernel = *layer.plan(trial.call()).first.kernel;
-      if (on_gpu() && !kernel.is_for_moe() && kernel.family != Family::kTcgen05) return;
+      const Kernel& kernel = layer.plan(trial.call()).kernel();
+      if (on_gpu() && traits_of(kernel).serves != Serves::kMoeOnly && !is_named(kernel, "sm100"))
+        return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);
     });

@@ -148,7 +148,7 @@ TEST_P(DeviceTest, F3TwoStreams) {
   for_each_kernel(spec, random_inputs(random(), spec, 9, 2, Dtype::kBf16),
                   [&](const Layer& layer, const Trial& trial) {
                     const bool shares =
-                        refusal(*layer.plan(trial.call()).first.kernel,
+                        refusal(layer.plan(trial.call()).kernel(),
                                 other.problem(9, 1, Dtype::kFp16), other.device()) == nullptr;
                     other_trial.call().kernel = shares ? trial.call().kernel : "";
                     const std::pair alone(run(layer, trial), run(other, other_trial));
@@ -168,7 +168,7 @@ TEST_P(DeviceTest, F3MoreJobsThanFreeSms) {
   const Trial other_trial(other, inputs);
   const int calls = on_gpu() ? 100 : 2;
   for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-    if (on_gpu() && layer.plan(trial.call()).fusion != Fusion::kBothGemms) return;
+    if (on_gpu() && !is_named(layer.plan(trial.call()).kernel(), "sm90_experts")) return;
     const std::pair alone(run(layer, trial), run(other, other_trial));
     trial.poison();
     other_trial.poison();
@@ -196,7 +196,7 @@ TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
       const Memory out = backend().allocate(2 * count * kRounds);
       const auto check = [&](const Layer& layer, const Trial& trial) {
         // Row n - 1 is for round n. No sum here is inexact before it is rounded to FP16.
-        const Expected& rounds = reference.at(layer.plan(trial.call()).arithmetic());
+        const Expected& rounds = reference.at(layer.plan(trial.call()).arithmetic);
         for (const bool dependent_launch : {true, false}) {
           backend().fill(out.get(), 0xFF, 2 * count * kRounds);
           replayable(backend(), [&](void* stream) {

@@ -10,7 +10,6 @@
 #include "faults.h"
 #include "harness/tuner.h"
 #include "harness/workbench.h"
-#include "wrapped_backend.h"
 
 #if ANYFP4_WITH_CUDA
 #include "cuda/runtime.h"
@@ -22,27 +21,32 @@ namespace {
 using testing::ContainsRegex;
 
 // Runs a real kernel, and then goes wrong.
-class Saboteur : public WrappedBackend {
+class Saboteur : public Launcher {
  public:
-  Saboteur(const Backend& real, Fault fault) : WrappedBackend(real), fault_(fault) {}
+  Saboteur(const Launcher& real, Fault fault) : real_(&real), fault_(fault) {}
 
-  using WrappedBackend::run;
-  void run(const GemmStep& step, const Launch& launch, const Queue& queue) const override {
-    WrappedBackend::run(step, launch, queue);
-    if (step.stage != Stage::kLinear || fault_ == Fault::kNone) return;
+  void prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
+               const Backend& backend) const override {
+    real_->prepare(kernel, weights, dtype, backend);
+  }
+
+  void run(const Work& work, const Plan& plan) const override {
+    real_->run(work, plan);
+    if (work.problem.is_moe() || fault_ == Fault::kNone) return;
 #if ANYFP4_WITH_CUDA
-    if (device().is_gpu()) {
-      return check_cuda(static_cast<cudaError_t>(launch_fault(fault_, step.out, queue.stream)),
+    if (work.backend->device().is_gpu()) {
+      return check_cuda(static_cast<cudaError_t>(launch_fault(fault_, work.out, work.queue.stream)),
                         "launching a kernel");
     }
 #endif
     if (fault_ == Fault::kTrap) std::raise(SIGKILL);
     if (fault_ == Fault::kHang) pause();
     require(fault_ != Fault::kTooMuchSharedMemory, "failed while launching a kernel");
-    *static_cast<uint16_t*>(step.out) = 0x5555;
+    *static_cast<uint16_t*>(work.out) = 0x5555;
   }
 
  private:
+  const Launcher* real_;
   Fault fault_;
 };
 
@@ -85,9 +89,11 @@ TEST_P(TuneTest, SurvivesCandidatesThatGoWrong) {
     Survey candidates;
     for (const auto& [fault, reason] : cases) {
       candidates.candidates.push_back({reason, [fault = fault] {
-                                         const Saboteur saboteur(backend(), fault);
-                                         return Workbench(saboteur).examine(
-                                             on_gpu() ? kKernels.back() : kKernels.front());
+                                         Kernel kernel =
+                                             find_kernel(on_gpu() ? "sm80_scalar" : "cpu_simd");
+                                         const Saboteur saboteur(*kernel.launcher, fault);
+                                         kernel.launcher = &saboteur;
+                                         return Workbench(backend()).examine(kernel);
                                        }});
     }
     const Profile profile = tune(candidates, 6);

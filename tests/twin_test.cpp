@@ -1,6 +1,6 @@
 // The twin of SM120's MMA, and the order of Blackwell's scales, against CuTe on the CPU.
 
-#include "cuda/sm120/twin.h"
+#include "cuda/twin.h"
 
 #include <gtest/gtest.h>
 
@@ -14,7 +14,7 @@
 namespace anyfp4::core {
 namespace {
 
-using sm120::Fragments;
+using twin::Fragments;
 using Warp = std::array<Fragments, 32>;
 using Fault = std::function<void(Warp&)>;
 
@@ -43,16 +43,16 @@ class Matrices {
       for (int i = 0; i < 4 * elements; ++i) {
         // CuTe's layouts don't say where in a byte a code lies. This is the shift of its main loop.
         const uint32_t code = a_[at(MmaOperand::kA, i)] << (is_fp8() ? 2 : 0);
-        own[sm120::kA + i / elements] |= code << i % elements * bits;
+        own[twin::kA + i / elements] |= code << i % elements * bits;
       }
       for (int i = 0; i < 2 * elements; ++i) {
-        own[sm120::kB + i / elements] |= b_[at(MmaOperand::kB, i)] << i % elements * bits;
+        own[twin::kB + i / elements] |= b_[at(MmaOperand::kB, i)] << i % elements * bits;
       }
       for (int byte = 0; byte < columns_ / block_of(input_); ++byte) {
         const int a = at(MmaOperand::kAScales, byte * block_of(input_));
         const int b = at(MmaOperand::kBScales, byte * block_of(input_));
-        own[sm120::kAScales] |= a_scales_[scale_index(a % 16, a / 16)] << 8 * byte;
-        own[sm120::kBScales] |= b_scales_[scale_index(b % 8, b / 8)] << 8 * byte;
+        own[twin::kAScales] |= a_scales_[scale_index(a % 16, a / 16)] << 8 * byte;
+        own[twin::kBScales] |= b_scales_[scale_index(b % 8, b / 8)] << 8 * byte;
       }
     }
     return warp;
@@ -91,7 +91,7 @@ int wrong_sums(InputFormat input, const Fault& plant) {
     for (int lane = 0; lane < 32; ++lane) {
       const auto read = [&](int fragment, int from) { return warp.at(from).at(fragment); };
       const std::array<float, 4> sums = visit_block_scaled(input, [&]<InputFormat kInput>() {
-        return sm120::twin_mma<kInput>({0, 1, 2, 3}, lane, read);
+        return twin::twin_mma<kInput>({0, 1, 2, 3}, lane, read);
       });
       for (int r = 0; r < 4; ++r) {
         const int element = cute_element(input, MmaOperand::kSums, lane, r);
@@ -125,20 +125,20 @@ TEST_P(TwinTest, PlantedFaultsAreCaught) {
       {"the order of B's registers",
        in_each_lane([](Fragments& own) { std::swap(own[4], own[5]); })},
       {"the order of B's elements",
-       in_each_lane([&](Fragments& own) { own[sm120::kB] = std::rotl(own[sm120::kB], bits); })},
-      {"the place of A's codes", in_each_lane([](Fragments& own) { own[sm120::kA] >>= 2; })},
+       in_each_lane([&](Fragments& own) { own[twin::kB] = std::rotl(own[twin::kB], bits); })},
+      {"the place of A's codes", in_each_lane([](Fragments& own) { own[twin::kA] >>= 2; })},
       {"the byte of a scale", in_each_lane([](Fragments& own) {
-         own[sm120::kBScales] = std::rotr(own[sm120::kBScales], 8);
+         own[twin::kBScales] = std::rotr(own[twin::kBScales], 8);
        })},
       {"the lane of A's scales",
        [](Warp& warp) {
          for (int lane = 0; lane < 32; lane += 4) {
-           std::swap(warp[lane + 1][sm120::kAScales], warp[lane + 2][sm120::kAScales]);
+           std::swap(warp[lane + 1][twin::kAScales], warp[lane + 2][twin::kAScales]);
          }
        }},
       {"the lane of B's scales", [](Warp& warp) {
          for (int lane = 0; lane < 32; lane += 8) {
-           std::swap(warp[lane][sm120::kBScales], warp[lane + 4][sm120::kBScales]);
+           std::swap(warp[lane][twin::kBScales], warp[lane + 4][twin::kBScales]);
          }
        }}};
   for (const auto& [name, fault] : faults) EXPECT_GT(wrong_sums(GetParam(), fault), 1600) << name;

@@ -1,5 +1,4 @@
-// A backend that passes the steps of 16-bit kernels on to another, for tests that change one of
-// them.
+// A backend that passes everything on to another, for tests that change a part of it.
 #pragma once
 
 #include "layer/backend.h"
@@ -22,19 +21,14 @@ class WrappedBackend : public Backend {
   std::vector<PackReport> pack(std::span<const PackJob> jobs) const override {
     return real_->pack(jobs);
   }
-  void prepare(const Packed& weights) const override { real_->prepare(weights); }
-
-  void run(const RouteStep& step, const Queue& queue) const override { real_->run(step, queue); }
-  void run(const InputStep& step, const Queue& queue) const override { real_->run(step, queue); }
-  void run(const SortStep& step, const Queue& queue) const override { real_->run(step, queue); }
-  void run(const SumStep& step, const Queue& queue) const override { real_->run(step, queue); }
-  void run(const GemmStep& step, const Launch& launch, const Queue& queue) const override {
-    real_->run(step, launch, queue);
+  void unpack(std::span<const UnpackJob> jobs) const override { real_->unpack(jobs); }
+  void route(const RouteStep& step, const Queue& queue) const override {
+    real_->route(step, queue);
   }
-  void run(const GemmStep& up, const GemmStep& down, const Launch& launch,
-           const Queue& queue) const override {
-    real_->run(up, down, launch, queue);
+  void load(const void* entry, int shared_bytes) const override {
+    real_->load(entry, shared_bytes);
   }
+  bool has_dependent_launch() const override { return real_->has_dependent_launch(); }
 
  private:
   const Backend* real_;

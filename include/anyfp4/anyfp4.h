@@ -52,8 +52,8 @@ ANYFP4_API const char* anyfp4_last_error(void);
 /* ---- Making layers ---- */
 
 /* A view of FP4 weights as checkpoints store them: W = code x block scale x global scale.
- * It is read while a layer is made and not afterwards. All arrays are contiguous. `codes` and
- * `scales` may be in the memory of the layer's GPU; everything else is in host memory. */
+ * It is read while a layer is made and not afterwards. `codes` and `scales` may be in the memory of
+ * the layer's GPU. Everything else is contiguous, and in host memory. */
 typedef struct anyfp4_weight {
   size_t size;
   const char* format;           /* "nvfp4" or "mxfp4" */
@@ -69,19 +69,37 @@ typedef struct anyfp4_weight {
   const float* input_scale_fp8; /* [E] or NULL: the static multiplier for FP8 activations */
   const float* pre_quant_scale; /* [E, K] or NULL: multiplies the input */
   const float* bias;            /* [E, N] or NULL */
+  /* The bytes from one row to the next, and from one expert to the next; 0 means contiguous. */
+  int64_t codes_row_stride;
+  int64_t codes_expert_stride;
+  int64_t scales_row_stride;
+  int64_t scales_expert_stride;
+  /* 1 for matrices that are stored column by column. The row strides are then the columns'. A view
+   * from a checkpoint may have 2: its rows are that many bytes apart, and it can't be packed. */
+  int64_t transposed;
 } anyfp4_weight;
+
+/* Gives a layer one of its arrays of packed weights: rows x row_bytes on `device` ("cpu" or
+ * "cuda:N"), at a multiple of 64 bytes and with no work pending on it. NULL means out of memory.
+ * The memory stays the caller's, who frees it once the layer is destroyed or has failed to be made.
+ */
+typedef void* (*anyfp4_allocator)(void* context, const char* device, int64_t rows,
+                                  size_t row_bytes);
 
 typedef struct anyfp4_layer_options {
   size_t size;
-  const char* device;     /* "cpu", "cuda" or "cuda:N"; NULL: the current GPU, or else the CPU */
-  const char* precision;  /* "a16", "a8" or "a4"; NULL: what the checkpoint declares, or "a16" */
-  const char* layout;     /* forces a packed layout, for tests; NULL: the device's own */
-  size_t workspace_limit; /* in bytes: a call that would need more runs in pieces. 0: no limit */
+  const char* device;        /* "cpu", "cuda" or "cuda:N"; NULL: the current GPU, or else the CPU */
+  const char* precision;     /* "a16", "a8" or "a4"; NULL: what the checkpoint declares, or "a16" */
+  const char* layout;        /* forces a packed layout, for tests; NULL: the device's own */
+  size_t workspace_limit;    /* in bytes: a call that would need more runs in pieces. 0: no limit */
+  anyfp4_allocator allocate; /* NULL: the layer has memory of its own */
+  void* allocate_context;
 } anyfp4_layer_options;
 
 typedef struct anyfp4_moe_options {
   size_t size;
-  /* "swiglu" (the default), "swiglu_clamped", "gpt_oss", "geglu", "situ", or ungated "relu2" */
+  /* "swiglu" (the default), "swiglu_clamped", "swiglu_step", "gpt_oss", "geglu", "situ", or
+   * ungated "relu2" */
   const char* activation;
   float alpha; /* the activation's constants; 0 keeps the published model's value */
   float limit;
@@ -141,11 +159,79 @@ typedef struct anyfp4_layer_info {
   const char* layout;
   int64_t inputs;
   int64_t outputs;
-  int64_t experts; /* 0 for a linear layer */
-  size_t packed_bytes;
+  int64_t experts;     /* 0 for a linear layer */
+  size_t packed_bytes; /* of all its storage */
+  size_t workspace_limit;
+  size_t storage_count; /* this and the next are 0 for a layer that reads in place */
+  size_t weight_count;  /* a linear layer's parts, or an MoE's gate (if it has one), up and down */
 } anyfp4_layer_info;
 
 ANYFP4_API anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info* info);
+
+/* Options that would make the same MoE again. */
+ANYFP4_API anyfp4_status anyfp4_layer_get_moe_options(const anyfp4_layer* layer,
+                                                      anyfp4_moe_options* options);
+
+/* ---- Packed weights ---- */
+
+/* A layer's storage is a few arrays, each with a row for every expert, or just one. An expert's
+ * rows hold all of it, so they can move within the layer or to another with the same shapes, format
+ * and layout. What they hold may change in any release: store what anyfp4_layer_unpack() gives. */
+typedef struct anyfp4_storage {
+  size_t size;
+  void* data;
+  int64_t rows;
+  size_t row_bytes;
+} anyfp4_storage;
+
+/* In the order in which they were allocated. */
+ANYFP4_API anyfp4_status anyfp4_layer_get_storage(const anyfp4_layer* layer, size_t index,
+                                                  anyfp4_storage* storage);
+
+/* Makes a second layer like the first, on `arrays`: the caller's copies of its storage, on the same
+ * device. With a `count` of 0 the two share their storage.
+ *
+ * Kernels are chosen by facts about all of a layer's experts, which this reads again. So once
+ * storage holds experts that it didn't hold before, use only a layer that was rebound since, and
+ * capture graphs again. Writes to the arrays must be complete; the call waits for a small copy. */
+ANYFP4_API anyfp4_status anyfp4_layer_rebind(const anyfp4_layer* layer, void* const* arrays,
+                                             size_t count, anyfp4_layer** rebound);
+
+/* One of the weights that a layer was made from. The fields are those of anyfp4_weight. */
+typedef struct anyfp4_weight_info {
+  size_t size;
+  const char* format;
+  int64_t experts; /* at least 1 */
+  int64_t rows;
+  int64_t columns;
+  int32_t block;
+  int32_t high_nibble_first;
+  int32_t has_input_scale;
+  int32_t has_input_scale_fp8;
+  int32_t has_pre_quant_scale;
+  int32_t has_bias;
+} anyfp4_weight_info;
+
+ANYFP4_API anyfp4_status anyfp4_layer_get_weight_info(const anyfp4_layer* layer, size_t index,
+                                                      anyfp4_weight_info* info);
+
+/* Contiguous arrays to fill, shaped and placed as those of anyfp4_weight. Any may be NULL, but
+ * `codes` and `scales` go together. A value that was never given comes out as 0, or as a
+ * pre_quant_scale of 1. */
+typedef struct anyfp4_weight_arrays {
+  size_t size;
+  void* codes;
+  void* scales;
+  float* global_scale;
+  float* input_scale;
+  float* input_scale_fp8;
+  float* pre_quant_scale;
+  float* bias;
+} anyfp4_weight_arrays;
+
+/* Gives that weight back, bit for bit, and waits until that is done. */
+ANYFP4_API anyfp4_status anyfp4_layer_unpack(const anyfp4_layer* layer, size_t index,
+                                             const anyfp4_weight_arrays* arrays);
 
 /* ---- Running layers ---- */
 
@@ -247,6 +333,31 @@ ANYFP4_API anyfp4_status anyfp4_checkpoint_moe(const anyfp4_checkpoint* checkpoi
                                                const char* name,
                                                const anyfp4_layer_options* options,
                                                anyfp4_layer** layer);
+
+/* These five are for engines that load a model's other tensors, or that split layers among GPUs.
+ * Through them an engine needs no rule about any dialect, and reads the same files as we do. */
+
+/* As JSON: "matrices", every FP4 matrix; and "files", the other tensors that count in each file. */
+ANYFP4_API anyfp4_status anyfp4_checkpoint_contents(const anyfp4_checkpoint* checkpoint,
+                                                    const char** json);
+
+/* The same "files" for any folder of safetensors files, FP4 or not. */
+ANYFP4_API anyfp4_status anyfp4_list_tensors(const char* folder, const char** json);
+
+/* A view of one matrix. Its codes and scales are valid until the checkpoint is closed, and its
+ * floats as long as a string is. */
+ANYFP4_API anyfp4_status anyfp4_checkpoint_weight(const anyfp4_checkpoint* checkpoint,
+                                                  const char* name, anyfp4_weight* weight);
+
+/* Writes one matrix as [rows, columns] of `dtype`, in host memory, for a module that isn't a linear
+ * layer. Its pre_quant_scale is included. */
+ANYFP4_API anyfp4_status anyfp4_checkpoint_dequantize(const anyfp4_checkpoint* checkpoint,
+                                                      const char* name, int32_t dtype, void* out);
+
+/* What a config declares for one module, as JSON: "dialect", and a "scheme" that is null unless it
+ * is FP4. `config` is the text of a config.json. For weights that don't come from a folder. */
+ANYFP4_API anyfp4_status anyfp4_describe_declaration(const char* config, const char* module,
+                                                     const char** json);
 
 typedef struct anyfp4_plan_options {
   size_t size;

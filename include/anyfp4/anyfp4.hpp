@@ -32,6 +32,9 @@ using LayerOptions = Sized<anyfp4_layer_options>;
 using MoeOptions = Sized<anyfp4_moe_options>;
 using PlanOptions = Sized<anyfp4_plan_options>;
 using LayerInfo = Sized<anyfp4_layer_info>;
+using Storage = Sized<anyfp4_storage>;
+using WeightInfo = Sized<anyfp4_weight_info>;
+using WeightArrays = Sized<anyfp4_weight_arrays>;
 using Call = Sized<anyfp4_call>;
 using RouteCall = Sized<anyfp4_route_call>;
 
@@ -80,6 +83,28 @@ class Layer {
 
   LayerInfo info() const { return detail::result_of<LayerInfo>(anyfp4_layer_get_info, handle()); }
 
+  MoeOptions moe_options() const {
+    return detail::result_of<MoeOptions>(anyfp4_layer_get_moe_options, handle());
+  }
+
+  Storage storage(size_t index) const {
+    return detail::result_of<Storage>(anyfp4_layer_get_storage, handle(), index);
+  }
+
+  // On copies of its storage or, with none, on the same arrays as they are now.
+  Layer rebound(const std::vector<void*>& arrays = {}) const {
+    return Layer(detail::result_of<anyfp4_layer*>(anyfp4_layer_rebind, handle(), arrays.data(),
+                                                  arrays.size()));
+  }
+
+  WeightInfo weight_info(size_t index) const {
+    return detail::result_of<WeightInfo>(anyfp4_layer_get_weight_info, handle(), index);
+  }
+
+  void unpack(size_t index, const WeightArrays& arrays) const {
+    detail::check(anyfp4_layer_unpack(handle(), index, &arrays));
+  }
+
   size_t workspace_bytes(int64_t tokens, int64_t top_k = 1) const {
     return detail::result_of<size_t>(anyfp4_layer_workspace_bytes, handle(), tokens, top_k);
   }
@@ -124,11 +149,36 @@ class Checkpoint {
         detail::result_of<anyfp4_layer*>(anyfp4_checkpoint_moe, handle(), name.c_str(), &options));
   }
 
+  // As JSON.
+  std::string contents() const {
+    return detail::result_of<const char*>(anyfp4_checkpoint_contents, handle());
+  }
+
+  // Its floats are valid until this thread's next call into the library.
+  Weight weight(const std::string& name) const {
+    return detail::result_of<Weight>(anyfp4_checkpoint_weight, handle(), name.c_str());
+  }
+
+  void dequantize(const std::string& name, anyfp4_dtype dtype, void* out) const {
+    detail::check(anyfp4_checkpoint_dequantize(handle(), name.c_str(), dtype, out));
+  }
+
   const anyfp4_checkpoint* handle() const { return handle_.get(); }
 
  private:
   std::unique_ptr<anyfp4_checkpoint, void (*)(anyfp4_checkpoint*)> handle_;
 };
+
+// As JSON.
+inline std::string list_tensors(const std::string& folder) {
+  return detail::result_of<const char*>(anyfp4_list_tensors, folder.c_str());
+}
+
+// As JSON.
+inline std::string describe_declaration(const std::string& config, const std::string& module) {
+  return detail::result_of<const char*>(anyfp4_describe_declaration, config.c_str(),
+                                        module.c_str());
+}
 
 // As JSON.
 inline std::string plan_model(const std::string& folder, const PlanOptions& options = {}) {

@@ -1,7 +1,7 @@
 # What the plugins do needs no TensorRT, so the tests always have it.
 add_library(anyfp4_operations STATIC EXCLUDE_FROM_ALL linear.cpp moe.cpp operation.cpp)
 target_include_directories(anyfp4_operations PUBLIC . PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(anyfp4_operations PUBLIC anyfp4 fmt::fmt-header-only)
+target_link_libraries(anyfp4_operations PUBLIC anyfp4 anyfp4_libraries)
 
 # A project that includes ours may have a variable of this name for its own use.
 if(NOT PROJECT_IS_TOP_LEVEL)

@@ -1,6 +1,8 @@
 """The command line. Whole models run here, and every other command is the C++ program's."""
 
 import argparse
+import contextlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -62,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
+def run() -> int:
     if sys.argv[1:] in (["-h"], ["--help"]):
         status = os.spawnv(os.P_WAIT, PROGRAM, ["anyfp4", "--help"])
         print(MORE_HELP.lstrip())
@@ -70,7 +72,13 @@ def main() -> int:
     if sys.argv[1:2] not in (["generate"], ["perplexity"]):
         os.execv(PROGRAM, ["anyfp4", *sys.argv[1:]])
 
-    arguments = make_parser().parse_args()
+    try:
+        # argparse would hide a failure to write its help.
+        with contextlib.redirect_stdout(io.StringIO()) as usage:
+            arguments = make_parser().parse_args()
+    except SystemExit as done:
+        print(usage.getvalue(), end="")
+        return 2 if done.code else 0
     try:
         from . import text
     except ImportError as error:
@@ -81,7 +89,26 @@ def main() -> int:
     except (CheckpointError, MemoryError, OSError, ValueError) as error:
         print(f"anyfp4: {text.printable(str(error))}", file=sys.stderr)
         return 2
+    except Exception as error:  # transformers meets a damaged file in many ways.
+        cause = f"{arguments.model}: {type(error).__name__}: {error}"
+        print(f"anyfp4: {text.printable(cause)}", file=sys.stderr)
+        return 2
     return 0
+
+
+def main() -> int:
+    if sys.stdout is None:
+        print("anyfp4: can't write the output: it is closed", file=sys.stderr)
+        return 2
+    try:
+        status = run()
+        sys.stdout.flush()
+    except OSError as error:
+        print(f"anyfp4: can't write the output: {error}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # Otherwise Python tries again as it exits.
+            sys.stdout.close()
+        return 2
+    return status
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """The C API's structs, as the extension takes them. Arrays are addresses, and 0 is null."""
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+
+# From a device, rows and a row's bytes to an address.
+Allocate = Callable[[str, int, int], int]
 
 
 class WeightView(NamedTuple):
@@ -20,6 +24,31 @@ class WeightView(NamedTuple):
     input_scale_fp8: int
     pre_quant_scale: int
     bias: int
+    strides: tuple[int, int, int, int]  # of the codes' experts and rows, and then of the scales'
+
+
+class WeightInfo(NamedTuple):
+    format: str
+    rows: int
+    columns: int
+    block: int
+    high_nibble_first: bool
+    has_input_scale: bool
+    has_input_scale_fp8: bool
+    has_pre_quant_scale: bool
+    has_bias: bool
+
+
+class LayerInfo(NamedTuple):
+    device: str
+    precision: str
+    layout: str
+    inputs: int
+    outputs: int
+    experts: int
+    packed_bytes: int
+    workspace_limit: int
+    weight_count: int
 
 
 class LayerOptions(NamedTuple):

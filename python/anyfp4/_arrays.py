@@ -70,6 +70,12 @@ def require_writable(name: str, array: Array) -> None:
         raise ValueError(f"{name} is read-only")
 
 
+def byte_strides(array: Array) -> list[int]:
+    if isinstance(array, np.ndarray):
+        return list(array.strides)
+    return [step * array.itemsize for step in array.stride()]
+
+
 def row_stride(array: Array, alignment: int) -> int | None:
     """The distance in elements between the rows of [..., width].
 
@@ -79,8 +85,7 @@ def row_stride(array: Array, alignment: int) -> int | None:
     width = int(array.shape[-1])
     row_bytes = width * size
     if not is_contiguous(array):
-        is_numpy = isinstance(array, np.ndarray)
-        strides = array.strides if is_numpy else [step * size for step in array.stride()]
+        strides = byte_strides(array)
         if width > 1 and strides[-1] != size:
             return None
         outer = [(n, step) for n, step in zip(array.shape[:-1], strides, strict=False) if n > 1]

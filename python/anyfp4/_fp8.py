@@ -1,10 +1,8 @@
 """The FP8 layers of a mixed checkpoint. They become torch's own layers, in the model's dtype."""
 
-import json
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from ._native import CheckpointError
 
@@ -13,26 +11,14 @@ SCALES = ("weight_scale", "weight_scale_inv", "scale")
 BLOCK = 128
 
 
-def apply_scales(folder: Path, weights: dict[str, torch.Tensor]) -> None:
-    """`weights` hold FP8 values, by their layers' names in the checkpoint."""
-    if not weights:
-        return
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        files = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-    else:
-        files = set(folder.glob("[!.]*.safetensors"))
-    waiting = dict(weights)
-    for path in files:
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                layer, _, suffix = key.rpartition(".")
-                if layer in waiting and suffix in SCALES:
-                    weight = waiting.pop(layer)
-                    scale = _spread(f"{path}: {key}", file.get_tensor(key), weight.shape)
-                    weight.data = (weight.float() * scale).to(weight.dtype)
-    if waiting:
-        raise CheckpointError(f"{folder}: {min(waiting)}: it is FP8, but has no weight_scale")
+def dequantize(folder: Path, layer: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Takes the layer's scale out of `tensors`, and returns its weight as FP32."""
+    keys = [key for suffix in SCALES if (key := f"{layer}.{suffix}") in tensors]
+    if len(keys) != 1:
+        cause = f"both {keys[0]} and {keys[1]}" if keys else "no weight_scale"
+        raise CheckpointError(f"{folder}: {layer}: it is FP8, but has {cause}")
+    weight = tensors[f"{layer}.weight"]
+    return weight.float() * _spread(f"{folder}: {keys[0]}", tensors.pop(keys[0]), weight.shape)
 
 
 def _spread(name: str, stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:

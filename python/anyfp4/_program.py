@@ -3,11 +3,9 @@
 import subprocess
 import sys
 from collections.abc import Callable
-from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
-from .checkpoint import plan
 from .layers import Linear, MoE
 
 PROGRAM = Path(__file__).parent / "anyfp4"
@@ -17,20 +15,15 @@ _Layer = TypeVar("_Layer", Linear, MoE)
 _tuned: set[str] = set()
 
 
-def admit_native_kernels(folder: str | PathLike[str], device: str, precision: str | None) -> None:
-    """Runs `anyfp4 tune` if that would give the model other kernels. `device` must be current."""
-    plans = [own for layer in plan(folder, precision=precision)["layers"] for own in layer["plans"]]
-    if any(own["kernel"] != own["kernel_after_tune"] for own in plans):
-        _tune(device)
-
-
 def admitted(make: Callable[[], _Layer], top_k: int) -> _Layer:
-    """Likewise for one layer, which is made again if that ran."""
+    """Runs `anyfp4 tune` if that would give the layer other kernels, and then makes it again."""
     layer = make()
     chosen = layer.plan(PREFILL, top_k) if isinstance(layer, MoE) else layer.plan(PREFILL)
     if chosen.kernel == chosen.kernel_after_tune or layer.device in _tuned:
         return layer
-    _tune(layer.device)
+    device = layer.device
+    del layer  # Otherwise both would be in memory at once.
+    _tune(device)
     return make()
 
 

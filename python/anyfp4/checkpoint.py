@@ -2,12 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property, partial
 from os import PathLike
 from typing import Any
 
+import numpy as np
+
 from . import _native
 from ._arguments import layer_options
+from ._arrays import Array
+from ._storage import Storage
 from .layers import Linear, MoE
+from .weight import Weight
 
 
 class Checkpoint:
@@ -25,6 +31,23 @@ class Checkpoint:
             layer["name"]: layer for layer in description["layers"]
         }
 
+    @cached_property
+    def contents(self) -> dict[str, Any]:
+        """Every FP4 matrix under "matrices", and each file's other tensors under "files"."""
+        contents: dict[str, Any] = json.loads(self._native.contents())
+        return contents
+
+    def weight(self, name: str) -> Weight:
+        """One matrix, whose codes and scales are read-only views of the file."""
+        *arguments, fp8, smoothing = self._native.weight(name)
+        return Weight(*arguments, input_scale_fp8=fp8, pre_quant_scale=smoothing)
+
+    def dequantize(self, name: str) -> Array:
+        """One matrix as FP32, times its `pre_quant_scale`, for what isn't a linear layer."""
+        values = np.empty(self.weight(name).shape, np.float32)
+        self._native.dequantize(name, values.ctypes.data)
+        return values
+
     def linear(
         self,
         name: str | Sequence[str],
@@ -36,7 +59,7 @@ class Checkpoint:
         """Several names are fused along N. One expert's projection is a linear layer too."""
         names = [name] if isinstance(name, str) else list(name)
         options = layer_options(device, precision, None, workspace_limit)
-        return Linear._around(self._native.linear(names, options))
+        return Linear._around(Storage.packed_by(partial(self._native.linear, names, options)))
 
     def moe(
         self,
@@ -48,7 +71,7 @@ class Checkpoint:
     ) -> MoE:
         """The routed experts, with the model's activation. Router weights are the caller's."""
         options = layer_options(device, precision, None, workspace_limit)
-        return MoE._around(self._native.moe(name, options))
+        return MoE._around(Storage.packed_by(partial(self._native.moe, name, options)))
 
 
 def plan(

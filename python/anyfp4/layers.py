@@ -1,9 +1,13 @@
 """Linear and mixture-of-experts layers."""
 
+import copy
+import hashlib
 import json
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +15,7 @@ import numpy as np
 from . import _arrays, _native
 from ._arguments import MoeOptions, Routing, layer_options, nonzero, require_text
 from ._arrays import FLOAT_DTYPES, ID_DTYPES, Array
+from ._storage import Storage, empty_bytes
 from .weight import Loan, Weight
 
 _LayerType = TypeVar("_LayerType", bound="_Layer")
@@ -50,18 +55,84 @@ class _Layer:
     outputs: int
     experts: int
     packed_bytes: int
+    _expert_map: Array | None = None
 
     @classmethod
-    def _around(cls: type[_LayerType], native: _native.Layer) -> _LayerType:
+    def _around(cls: type[_LayerType], storage: Storage) -> _LayerType:
         layer = cls.__new__(cls)
-        layer._adopt(native)
+        layer._adopt(storage)
         return layer
 
-    def _adopt(self, native: _native.Layer) -> None:
-        self._native = native
-        self.device, self.precision, self.inputs, self.outputs, self.experts, self.packed_bytes = (
-            native.info()
-        )
+    def _adopt(self, storage: Storage) -> None:
+        self._storage, info = storage, storage.info
+        self.device, self.precision, self.experts = info.device, info.precision, info.experts
+        self.inputs, self.outputs, self.packed_bytes = info.inputs, info.outputs, info.packed_bytes
+
+    @property
+    def storage(self) -> tuple[Array, ...]:
+        """The packed weights, as uint8. An MoE's are [experts, bytes], and a row stands alone."""
+        if not self._storage.arrays:
+            raise RuntimeError("storage on a GPU needs torch, built with CUDA")
+        return self._storage.arrays
+
+    def refresh(self) -> None:
+        """Reads again what kernels are chosen by, after a write to `storage` that torch didn't
+        count, such as one through `.data`. It waits for the device."""
+        self._storage.refresh()
+
+    def _unpack(self, device: object) -> list[Weight]:
+        return self._storage.unpack(str(device or (self.device if self._storage.arrays else "cpu")))
+
+    @classmethod
+    def _made_from(
+        cls: type[_LayerType], weights: list[Weight], options: dict[str, Any], device: str | None
+    ) -> _LayerType:
+        raise NotImplementedError
+
+    def _options(self) -> dict[str, Any]:
+        limit = self._storage.info.workspace_limit
+        return {"precision": self.precision, "workspace_limit": limit or None}
+
+    def _recipe(self) -> tuple[list[Weight], dict[str, Any]]:
+        """All that makes such a layer on any device."""
+        return self._unpack("cpu"), self._options()
+
+    def _to(self: _LayerType, device: str) -> _LayerType:
+        return self._made_from(*self._recipe(), device)
+
+    def _like(self: _LayerType, weights: list[Weight]) -> _LayerType:
+        options = self._options() | {"layout": self._storage.info.layout}
+        return self._made_from(weights, options, self.device)
+
+    def _on(self: _LayerType, arrays: Sequence[Array]) -> _LayerType:
+        layer = self._around(self._storage.on(arrays))
+        layer._expert_map = self._expert_map
+        return layer
+
+    def _form(self) -> str:
+        """Names all that a call's result depends on, but for the storage and the expert map."""
+        options = self._options() | {"expert_map": None, "layout": self._storage.info.layout}
+        weights = [
+            info._replace(has_input_scale=False, has_input_scale_fp8=False)
+            for info in self._storage.weight_infos()
+        ]
+        return hashlib.sha256(repr((self.experts, weights, options)).encode()).hexdigest()[:15]
+
+    def __copy__(self: _LayerType) -> _LayerType:
+        layer = self._around(self._storage)
+        layer._expert_map = self._expert_map
+        return layer
+
+    def __deepcopy__(self: _LayerType, memo: dict[int, Any]) -> _LayerType:
+        arrays = [empty_bytes(self.device, *array.shape) for array in self.storage]
+        for new, old in zip(arrays, self.storage, strict=True):
+            new[...] = sys.modules["torch"].as_tensor(old) if _arrays.is_tensor(new) else old
+        layer = self._on(arrays)
+        layer._expert_map = copy.deepcopy(self._expert_map, memo)
+        return layer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._made_from, (*self._recipe(), self.device)
 
     def __repr__(self) -> str:
         experts = f"experts={self.experts}, " if self.experts else ""
@@ -76,7 +147,9 @@ class _Layer:
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
         if name not in _DTYPE_NAMES:
             raise ValueError(f"dtype must be {' or '.join(FLOAT_DTYPES)}, not {dtype}")
-        report = self._native.plan(tokens, top_k, _DTYPE_NAMES[name], kernel, *_map_of(table))
+        report = self._storage.native().plan(
+            tokens, top_k, _DTYPE_NAMES[name], kernel, *_map_of(table)
+        )
         return Plan(**json.loads(report))
 
     def _check_input(self, x: Array) -> None:
@@ -114,15 +187,16 @@ class _Layer:
         if x_stride is None:
             x, x_stride = _arrays.fresh_copy(x), self.inputs
 
+        native = self._storage.native()
         if workspace is not None:
             _arrays.require_on(self.device, "workspace", workspace)
             _arrays.require_writable("workspace", workspace)
             if not _arrays.is_contiguous(workspace):
                 raise ValueError("workspace must be contiguous")
-        elif needed := self._native.workspace_bytes(tokens, routing.top_k):
+        elif needed := native.workspace_bytes(tokens, routing.top_k):
             workspace = _arrays.empty_like(x, (-(-needed // x.itemsize),))
 
-        self._native.run(
+        native.run(
             tokens,
             dtype,
             (_arrays.address(x), x_stride),
@@ -155,7 +229,18 @@ class Linear(_Layer):
         options = layer_options(device, precision, layout, workspace_limit)
         loan = Loan(options.device)
         parts = weight if isinstance(weight, Sequence) else [weight]
-        self._adopt(_native.linear([loan.view("weight", part) for part in parts], options))
+        views = [loan.view("weight", part) for part in parts]
+        self._adopt(Storage.packed_by(partial(_native.linear, views, options)))
+
+    @classmethod
+    def _made_from(
+        cls, weights: list[Weight], options: dict[str, Any], device: str | None
+    ) -> "Linear":
+        return cls(weights, device=device, **options)
+
+    def unpack(self, device: object = None) -> list[Weight]:
+        """The weights that it was made from, bit for bit, on its device or another."""
+        return self._unpack(device)
 
     def __call__(
         self,
@@ -171,7 +256,7 @@ class Linear(_Layer):
 
     def workspace_bytes(self, tokens: int) -> int:
         """Enough for any call with at most this many tokens."""
-        return self._native.workspace_bytes(tokens, 1)
+        return self._storage.native().workspace_bytes(tokens, 1)
 
     def plan(self, tokens: int, *, dtype: object = "bfloat16", kernel: str | None = None) -> Plan:
         return self._plan(tokens, 1, dtype, kernel)
@@ -180,13 +265,11 @@ class Linear(_Layer):
 class MoE(_Layer):
     """y = routed_scale x the sum over a token's slots of weight x down(activation(gate x, up x)).
 
-    `activation` is "swiglu", "swiglu_clamped", "gpt_oss", "geglu", "situ", or "relu2" with no gate.
-    `alpha`, `limit`, `beta` and `linear_beta` replace its published constants. With
+    `activation` is "swiglu", "swiglu_clamped", "swiglu_step", "gpt_oss", "geglu", "situ", or
+    "relu2" with no gate. `alpha`, `limit`, `beta` and `linear_beta` replace its constants. With
     `weights_on_input`, router weights multiply each expert's input instead of its output.
     `expert_map` gives the local expert, or -1, of each global id.
     """
-
-    _expert_map: Array | None = None
 
     def __init__(
         self,
@@ -223,9 +306,31 @@ class MoE(_Layer):
         loan = Loan(options.device)
         gate_view = None if gate is None else loan.view("gate", gate)
         up_view, down_view = loan.view("up", up), loan.view("down", down)
-        self._adopt(_native.moe(gate_view, up_view, down_view, moe_options, options))
+        make = partial(_native.moe, gate_view, up_view, down_view, moe_options, options)
+        self._adopt(Storage.packed_by(make))
         if expert_map is not None:
             self._expert_map = self._upload_map(expert_map)
+
+    @classmethod
+    def _made_from(
+        cls, weights: list[Weight], options: dict[str, Any], device: str | None
+    ) -> "MoE":
+        *gate, up, down = weights
+        return cls(gate[0] if gate else None, up, down, device=device, **options)
+
+    def _options(self) -> dict[str, Any]:
+        given = MoeOptions(*self._storage.native().moe_options())._asdict()
+        table = self._expert_map
+        return super()._options() | {
+            **{name: value for name, value in given.items() if value},
+            "expert_map": None if table is None else table.tolist(),
+        }
+
+    def unpack(self, device: object = None) -> dict[str, Weight]:
+        """The weights that it was made from, bit for bit, on its device or another. They are "up",
+        "down" and, if it has one, "gate"."""
+        weights = self._unpack(device)
+        return dict(zip(("gate", "up", "down")[-len(weights) :], weights, strict=True))
 
     def __call__(
         self,
@@ -243,6 +348,19 @@ class MoE(_Layer):
         An `expert_map` here replaces the layer's. As int32 on the layer's device it is read in
         place; anything else is converted on every call.
         """
+        table = self._expert_map if expert_map is None else expert_map
+        return self._route(x, expert_ids, expert_weights, table, out, workspace, kernel)
+
+    def _route(
+        self,
+        x: Array,
+        expert_ids: Array,
+        expert_weights: Array,
+        expert_map: Array | Sequence[int] | None,
+        out: Array | None = None,
+        workspace: Array | None = None,
+        kernel: str | None = None,
+    ) -> Array:
         self._check_input(x)
         _arrays.require_on(self.device, "expert_ids", expert_ids)
         _arrays.require_on(self.device, "expert_weights", expert_weights)
@@ -253,7 +371,7 @@ class MoE(_Layer):
                 f"[tokens, top_k], not {list(shape)} and {list(expert_weights.shape)}"
             )
         ids, weights = _arrays.contiguous(expert_ids), _arrays.contiguous(expert_weights)
-        table = self._expert_map if expert_map is None else self._usable_map(expert_map)
+        table = None if expert_map is None else self._usable_map(expert_map)
         routing = Routing(
             shape[-1],
             _arrays.address(ids),
@@ -266,7 +384,7 @@ class MoE(_Layer):
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """Enough for any call with at most these tokens and top_k."""
-        return self._native.workspace_bytes(tokens, top_k)
+        return self._storage.native().workspace_bytes(tokens, top_k)
 
     def plan(
         self, tokens: int, top_k: int, *, dtype: object = "bfloat16", kernel: str | None = None

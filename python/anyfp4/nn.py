@@ -1,64 +1,137 @@
-"""Our layers as torch ops and modules, for inference.
+"""Our layers as torch modules, for inference."""
 
-An op is opaque to `torch.compile` and chooses its kernel inside, so a compiled graph serves any
-batch. Its workspace comes from torch's allocator and it runs on the current stream, so CUDA graphs
-can capture it. It names its layer by a handle, since packed weights aren't tensors.
-"""
-
-import itertools
-import weakref
+import copy
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from . import layers
+from . import _ops, _state, layers
 
 _Layer = TypeVar("_Layer", layers.Linear, layers.MoE)
 
-_handles = itertools.count()
-_layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _layer_of(handle: int) -> Any:
-    if handle not in _layers:
-        raise ValueError(f"there is no anyfp4 layer {handle}; its module has been deleted")
-    return _layers[handle]
-
-
-def _linear(x: torch.Tensor, handle: int, outputs: int) -> torch.Tensor:
-    return _layer_of(handle)(x)
-
-
-def _moe(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
-    return _layer_of(handle)(x, ids, weights)
-
-
-# Library's ops cost about a tenth as much for each call as custom_op's.
-_library = torch.library.Library("anyfp4", "DEF")
-_library.define("linear(Tensor x, int handle, int outputs) -> Tensor")
-_library.define("moe(Tensor x, Tensor expert_ids, Tensor expert_weights, int handle) -> Tensor")
-_library.impl("linear", _linear, "CompositeExplicitAutograd")
-_library.impl("moe", _moe, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "anyfp4::linear", lambda x, handle, outputs: x.new_empty(*x.shape[:-1], outputs), lib=_library
-)
-torch.library.register_fake("anyfp4::moe", lambda x, *_: x.new_empty(x.shape), lib=_library)
-
 
 class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
-    """It stays on its layer's device, whatever `.to()` says, and has nothing in a state dict."""
+    """Its buffers are its layer's storage. What it saves is the unpacked weights."""
+
+    _version = 2  # A state dict of version 1 has nothing for it.
 
     def __init__(self, layer: _Layer) -> None:
         super().__init__()
-        self.layer: _Layer = layer
-        self.handle = next(_handles)
-        _layers[self.handle] = layer
+        self._names: tuple[str, ...] = ()
+        self._adopt(layer)
+
+    def _adopt(self, layer: _Layer) -> None:
+        for name in self._names:
+            delattr(self, name)
+        self._names = tuple(f"storage_{index}" for index in range(len(layer.storage)))
+        for name, array in zip(self._names, layer.storage, strict=True):
+            self.register_buffer(name, torch.as_tensor(array, device=layer.device), False)
+        table = layer._expert_map
+        table = None if table is None else torch.as_tensor(table, device=layer.device)
+        self.register_buffer("expert_map", table, False)
+        self._layer: _Layer | None = layer
+        self._form = layer._form()
+        self.handle = _ops.register(layer, self._form)
+
+    def _storage(self) -> list[torch.Tensor]:
+        return [getattr(self, name) for name in self._names]
+
+    @property
+    def layer(self) -> _Layer:
+        if self._layer is None:
+            raise ValueError("this anyfp4 module has no weights, since it was on the meta device")
+        if self._layer._storage.addresses() != [own.data_ptr() for own in self._storage()]:
+            self._adopt(self._layer._on(self._storage()))  # Its buffers were replaced.
+        return self._layer
+
+    @layer.setter
+    def layer(self, layer: _Layer) -> None:
+        self._adopt(layer)
 
     def extra_repr(self) -> str:
-        return repr(self.layer).partition("(")[2].removesuffix(")")
+        return repr(self._layer).partition("(")[2].removesuffix(")")
 
-    def __deepcopy__(self, memo: object) -> "_Module[_Layer]":
-        return type(self)(self.layer)  # Layers never change, so copies share one.
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Behind `.to()` and its kin. Another device has another layout, so that packs again."""
+        probe = self._storage()[0].new_ones(1)
+        target = fn(probe).device
+        if self._layer is None or target.type == "meta":
+            self._layer = None
+            return super()._apply(fn, recurse)
+        if target != probe.device:
+            self._adopt(self.layer._to(str(target)))
+        elif probe.is_shared() and not probe.is_cuda:
+            super()._apply(fn, recurse)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        layer = copy.deepcopy(self.layer, memo) if self._layer is not None else None
+        duplicate.__setstate__(copy.deepcopy(self._plain_state(), memo) | {"_layer": layer})
+        return duplicate
+
+    def _plain_state(self) -> dict[str, Any]:
+        """Without the layer and the buffers that stand for it."""
+        state: dict[str, Any] = super().__getstate__()
+        if self._layer is not None:
+            ours = (*self._names, "expert_map")
+            buffers = {name: own for name, own in self._buffers.items() if name not in ours}
+            state |= {"_buffers": buffers, "_names": (), "_layer": None}
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._layer is None:
+            return self._plain_state()
+        # An empty tensor carries the device, so that torch.load's map_location moves the module.
+        saved = type(self.layer), self.layer._recipe(), self._storage()[0].new_empty(0)
+        return self._plain_state() | {"_layer": saved}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        layer = state["_layer"]
+        if isinstance(layer, tuple):
+            kind, recipe, place = layer
+            layer = kind._made_from(*recipe, str(place.device))
+        if layer is not None:
+            self._adopt(layer)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep)
+        if self._layer is not None:
+            tensors = _state.tensors_of(self.layer)
+            destination.update({prefix + key: own for key, own in tensors.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        keys = _state.keys_of(self.layer)
+        given = {key: state_dict[prefix + key] for key in keys if prefix + key in state_dict}
+        rest = {key: own for key, own in state_dict.items() if key[len(prefix) :] not in given}
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
+        if not given and metadata.get("version") == 1:
+            return
+        missing += [prefix + key for key in keys if key not in given]
+        if not given:
+            return
+        if len(given) < len(keys):
+            given = _state.tensors_of(self.layer) | given
+        try:
+            # In place, as torch's modules do, and only once all of it is known to be good.
+            loaded = self.layer._like(_state.weights_of(self.layer, given))
+        except (TypeError, ValueError) as error:
+            errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
+            return
+        for own, new in zip(self._storage(), loaded.storage, strict=True):
+            own.copy_(new)
+        self.layer.refresh()
 
 
 def _refuse_gradients(*inputs: torch.Tensor) -> None:
@@ -77,7 +150,7 @@ class Linear(_Module[layers.Linear]):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         _refuse_gradients(x)
-        return torch.ops.anyfp4.linear(x, self.handle, self.out_features)
+        return torch.ops.anyfp4.packed_linear(x, self._storage(), self._form, self.out_features)
 
 
 class MoE(_Module[layers.MoE]):
@@ -93,4 +166,6 @@ class MoE(_Module[layers.MoE]):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         _refuse_gradients(hidden_states, top_k_weights)
-        return torch.ops.anyfp4.moe(hidden_states, top_k_index, top_k_weights, self.handle)
+        return torch.ops.anyfp4.packed_moe(
+            hidden_states, top_k_index, top_k_weights, self._storage(), self._form, self.expert_map
+        )

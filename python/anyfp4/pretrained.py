@@ -1,16 +1,20 @@
 """`anyfp4.from_pretrained`: finds a checkpoint, and has transformers load it with our quantizer."""
 
+import codecs
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
 from ._native import CheckpointError
-from ._program import admit_native_kernels
-from ._quantizer import AnyFp4Config, require_shape
+from ._quantizer import OPENED, AnyFp4Config, Opened, require_shape
+from ._tensors import list_tensors, read_tensors
 from .checkpoint import Checkpoint
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -47,31 +51,88 @@ def find_device(device: object) -> torch.device:
     )
 
 
+@contextmanager
+def without_boms(folder: Path) -> Iterator[Path]:
+    """A stand-in for the folder, since transformers can't read JSON that starts with one."""
+    with tempfile.TemporaryDirectory() as place:
+        for file in folder.absolute().iterdir():
+            if file.suffix == ".json" and file.is_file():
+                Path(place, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(place, file.name).symlink_to(file)
+        yield Path(place)
+
+
+def read_configs(folder: Path) -> tuple[Any, Any]:
+    """The model's, and the one for generating."""
+    with without_boms(folder) as clean:
+        try:
+            config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
+            own = "generation_config.json"
+            file = own if (clean / own).exists() else "config.json"
+            return config, GenerationConfig.from_pretrained(
+                clean, file, _from_model_config=file != own
+            )
+        except Exception as error:  # Its checks of a config raise all sorts.
+            cause = str(error).replace(str(clean), str(folder))
+            raise CheckpointError(f"{folder}: transformers has no model for it: {cause}") from error
+
+
 def load(model: str | PathLike[str], device: object, precision: str | None, **options: Any) -> Any:
     if "device_map" in options:
         raise ValueError("a model goes on one device: give `device` instead of `device_map`")
     where = find_device(device)
     folder = find_folder(model, **{key: options.pop(key) for key in HUB_OPTIONS if key in options})
     checkpoint = Checkpoint(folder)
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except ValueError as error:
-        raise CheckpointError(f"{folder}: transformers has no model for it: {error}") from error
-    if where.type == "cuda":
-        with torch.cuda.device(where):
-            admit_native_kernels(folder, str(where), precision)
-        if config.dtype != torch.float16:  # GPU kernels take no FP32.
-            options.setdefault("dtype", torch.bfloat16)
+    config, generation = read_configs(folder)
+    if where.type == "cuda" and config.dtype != torch.float16:  # GPU kernels take no FP32.
+        options.setdefault("dtype", torch.bfloat16)
 
     # Each dialect's own quant_method is either unknown to transformers or taken.
     for own in (config, config.get_text_config(decoder=True)):
         own.quantization_config = AnyFp4Config(str(folder), str(where), precision).to_dict()
         if checkpoint.layers.get("lm_head", {}).get("op") == "linear":
             own.tie_word_embeddings = False
+    opened = Opened(checkpoint, _tensors_of(folder, checkpoint.contents["files"]))
+    token = OPENED.set(opened)
+    try:
+        options = {"generation_config": generation} | options
+        return _build(folder, config, opened.tensors, **options).to(where)
+    finally:
+        OPENED.reset(token)
+
+
+def load_unquantized(folder: Path, device: object) -> Any:
+    where = find_device(device)
+    config, generation = read_configs(folder)
+    # Only transformers reads adapters, and the pickles of older models.
+    pickled = any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors"))
+    adapted = (folder / "adapter_config.json").exists()
+    tensors = None if pickled or adapted else _tensors_of(folder, list_tensors(folder))
+    return _build(folder, config, tensors, generation_config=generation).to(where)
+
+
+def _tensors_of(folder: Path, files: dict[str, list[str]]) -> dict[str, torch.Tensor]:
+    """No model has a name with control codes, and transformers would print them in its report."""
+    return {name: values for name, values in read_tensors(folder, files) if name.isprintable()}
+
+
+def _build(
+    folder: Path, config: Any, tensors: dict[str, torch.Tensor] | None, **options: Any
+) -> Any:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CheckpointError(f"{folder}: transformers has no causal model for {config.model_type}")
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if kind.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    loaded, report = AutoModelForCausalLM.from_pretrained(
-        folder, config=config, trust_remote_code=False, **options
-    )
+    try:
+        loaded, report = kind.from_pretrained(
+            folder if tensors is None else None, config=config, state_dict=tensors, **options
+        )
+    except KeyError as error:  # It looks up a config's activation and the like by name.
+        cause = f"transformers' {config.model_type} doesn't know {error}"
+        raise CheckpointError(f"{folder / 'config.json'}: {cause}") from error
     # transformers would go on with random weights.
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(
@@ -79,4 +140,5 @@ def load(model: str | PathLike[str], device: object, precision: str | None, **op
         )
     for mismatch in sorted(report["mismatched_keys"]):
         require_shape(folder, *mismatch)
-    return loaded.requires_grad_(False).to(where)
+    loaded.name_or_path = loaded.config.name_or_path = str(folder)
+    return loaded.requires_grad_(False)

@@ -1,6 +1,5 @@
 """`generate` and `perplexity`. A 16-bit model runs too, to compare with."""
 
-import math
 import re
 import sys
 import time
@@ -9,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
-from .pretrained import find_device, find_folder, load
+from ._native import CheckpointError
+from .pretrained import find_folder, load, load_unquantized, read_configs, without_boms
+
+# Below it sampling is greedy in all but name, and dividing by it overflows.
+LEAST_TEMPERATURE = 1e-5
 
 
 def printable(text: str) -> str:
@@ -20,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def is_quantized(folder: Path) -> bool:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config, _ = read_configs(folder)
     declared = any(
         getattr(own, "quantization_config", None) for own in (config, config.get_text_config())
     )
@@ -28,19 +31,27 @@ def is_quantized(folder: Path) -> bool:
 
 
 def open_model(folder: Path, device: str | None, precision: str | None) -> Any:
+    def require_numbers(_model: Any, _inputs: Any, output: Any) -> None:
+        if not output.logits.amax(-1).isfinite().all():
+            raise CheckpointError(f"{folder}: the model's output holds a NaN or an infinity")
+
     if is_quantized(folder):
-        return load(folder, device, precision)
-    if precision not in (None, "a16"):
+        model = load(folder, device, precision)
+    elif precision in (None, "a16"):
+        model = load_unquantized(folder, device)
+    else:
         raise ValueError(f"{folder} is not quantized, so it has no precision {precision}")
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
-    return model.to(find_device(device))
+    model.register_forward_hook(require_numbers)
+    return model
 
 
 def open_tokenizer(folder: Path) -> Any:
     # Without its files, transformers makes one that knows no words.
     if not any(folder.glob("tokenizer*")):
         raise ValueError(f"{folder} has no tokenizer files")
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config, _ = read_configs(folder)
+    with without_boms(folder) as clean:
+        return AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
 
 
 class Streamer(TextStreamer):  # type: ignore[misc]
@@ -59,6 +70,9 @@ class Streamer(TextStreamer):  # type: ignore[misc]
 
 
 def generate(arguments: Namespace) -> None:
+    # Python keeps such an argument's bytes as these.
+    if re.search("[\ud800-\udfff]", arguments.prompt):
+        raise ValueError("the prompt is not UTF-8 text")
     folder = find_folder(arguments.model)
     tokenizer = open_tokenizer(folder)
     if tokenizer.chat_template and not arguments.raw:
@@ -74,10 +88,8 @@ def generate(arguments: Namespace) -> None:
     model = open_model(folder, arguments.device, arguments.precision)
     options: dict[str, Any] = {}
     if arguments.temperature is not None:
-        options = {
-            "do_sample": arguments.temperature > 0,
-            "temperature": arguments.temperature or 1.0,
-        }
+        sampled = arguments.temperature >= LEAST_TEMPERATURE
+        options = {"do_sample": sampled, "temperature": arguments.temperature if sampled else 1.0}
     streamer = Streamer(tokenizer)
     model.generate(
         **inputs.to(model.device),
@@ -102,7 +114,7 @@ def perplexity_of(model: Any, tokens: torch.Tensor, window: int) -> float:
             total += torch.nn.functional.cross_entropy(
                 logits.float(), own[1:], reduction="sum"
             ).item()
-    return math.exp(total / (len(tokens) - 1))
+    return float(torch.tensor(total / (len(tokens) - 1), dtype=torch.float64).exp())
 
 
 def perplexity(arguments: Namespace) -> None:

@@ -108,6 +108,10 @@ class Loan:
             weight.pre_quant_scale,
             weight.bias,
         )
+        codes, scales = self._lend(weight.codes), self._lend(weight.scales)
+        scale, fp4, fp8, smoothing, bias = (
+            0 if values is None else _arrays.address(values) for values in floats
+        )
         return WeightView(
             weight.format,
             weight.experts,
@@ -115,22 +119,32 @@ class Loan:
             weight.shape[-1],
             weight.block,
             weight.high_nibble_first,
-            self._lend(weight.codes),
-            self._lend(weight.scales),
-            *(0 if values is None else _arrays.address(values) for values in floats),
+            codes[0],
+            scales[0],
+            scale,
+            fp4,
+            fp8,
+            smoothing,
+            bias,
+            codes[1:] + scales[1:],
         )
 
-    def _lend(self, array: Array) -> int:
+    def _lend(self, array: Array) -> tuple[int, int, int]:
+        """Its address, and the strides of its experts and of its rows."""
         if _arrays.is_tensor(array):
             torch = sys.modules["torch"]
-            array = array.detach().view(torch.uint8).contiguous()
-            if array.is_cuda and self.device != "cpu":
-                # Packing runs on a stream of its own.
-                torch.cuda.current_stream(array.device).synchronize()
-            else:
+            array = array.detach().view(torch.uint8)
+            if not array.is_cuda or self.device == "cpu":
                 array = array.cpu()
-        self.arrays.append(_arrays.contiguous(array))
-        return _arrays.address(self.arrays[-1])
+        *outer, row, column = _arrays.byte_strides(array)
+        # Slices of a larger array, such as an engine's fused gate and up, need no copy.
+        if column != 1 or row < array.shape[-1] or min(outer, default=1) <= 0:
+            array, outer, row = _arrays.contiguous(array), [], 0
+        self.arrays.append(array)
+        if _arrays.is_tensor(array) and array.is_cuda:
+            # Packing runs on a stream of its own.
+            torch.cuda.current_stream(array.device).synchronize()
+        return _arrays.address(array), outer[0] if outer else 0, row
 
 
 def _require_bytes(name: str, array: Array, dtypes: tuple[str, ...]) -> None:

@@ -50,7 +50,7 @@ inline void write_file(const std::filesystem::path& path, std::string_view conte
   file.sync();
 }
 
-// A file or folder that is made under another name. A reader sees all of it or none, even after a
+// A file that is made under another name. A reader sees all of it or none, even after a
 // crash or a power cut.
 class Pending {
  public:
@@ -60,12 +60,11 @@ class Pending {
   Pending& operator=(const Pending&) = delete;
   ~Pending() {
     std::error_code ignored;
-    std::filesystem::remove_all(partial_, ignored);
+    std::filesystem::remove(partial_, ignored);
   }
 
   const std::filesystem::path& partial() const { return partial_; }
 
-  // A file replaces a file. A folder replaces only an empty one.
   void publish() const {
     std::error_code error;
     std::filesystem::rename(partial_, path_, error);

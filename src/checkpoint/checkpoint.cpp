@@ -4,6 +4,10 @@
 #include <cstring>
 #include <set>
 
+#include "checkpoint/activations.h"
+#include "checkpoint/integrity.h"
+#include "format/numbers.h"
+
 namespace anyfp4::core {
 namespace {
 
@@ -32,10 +36,18 @@ std::vector<float> read(const Floats& floats, int64_t count) {
   return floats.tensor->floats(floats.first, count, floats.step);
 }
 
-float read_multiplier(const Module& module, const Floats& scalar, float otherwise) {
-  if (scalar.tensor == nullptr) return otherwise;
+std::optional<float> read_multiplier(const Module& module, const Floats& scalar) {
+  if (scalar.tensor == nullptr) return {};
   const float value = read(scalar, 1).front();
   return module.scales_divide ? 1 / value : value;
+}
+
+// Embeddings and routers, whose weights engines read for themselves.
+bool is_read_directly(const std::string& name) {
+  static const std::set<std::string> names = {"embed",  "embed_tokens",   "embeddings",      "gate",
+                                              "router", "tok_embeddings", "word_embeddings", "wpe",
+                                              "wte"};
+  return names.contains(name.substr(name.rfind('.') + 1));
 }
 
 }  // namespace
@@ -45,7 +57,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
       config_(folder),
       quantization_(read_quantization(config_)),
       tensors_(folder) {
-  Scanner scanner(tensors_, config_.model_type());
+  Scanner scanner(tensors_, config_);
   for (const auto& [name, tensor] : tensors_.all()) {
     for (const auto scan :
          {scan_modelopt, scan_compressed_tensors, scan_gpt_oss, scan_deepseek_v4}) {
@@ -55,7 +67,9 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
   modules_ = scanner.take_modules();
   list_other_layers(scanner);
   if (modules_.empty()) refuse(folder_, "the checkpoint has no FP4 layer");
+  claimed_ = scanner.take_claimed();
   list_fp4_layers();
+  check_modules(modules_, tensors_, config_, quantization_);
   std::sort(layers_.begin(), layers_.end(), [](const LayerInfo& a, const LayerInfo& b) {
     return strverscmp(a.name.c_str(), b.name.c_str()) < 0;
   });
@@ -65,6 +79,7 @@ void Checkpoint::list_other_layers(const Scanner& scanner) {
   std::set<std::string> listed;
   for (const auto& [name, tensor] : tensors_.all()) {
     if (scanner.claimed(tensor)) continue;
+    check_orphan(tensor, tensors_);
     scanner.check_stray(tensor);
     std::string module = parent_of(name);
     const bool matrix =
@@ -77,6 +92,12 @@ void Checkpoint::list_other_layers(const Scanner& scanner) {
       refuse(tensor,
              "it is {} and declared as FP4, but its E4M3 or E8M0 block scales ({}) are missing",
              tensor.description(), dialect() == "deepseek-v4" ? "scale" : "weight_scale");
+    }
+    // Otherwise an engine would take packed codes for weights.
+    if (bytes && (tensors_.find(module + ".weight_scale_2") != nullptr ||
+                  (tensor.dtype == "U8" && name.ends_with(".weight_packed")))) {
+      refuse(tensor, "it is {}, but its E4M3 or E8M0 block scales (weight_scale) are missing",
+             tensor.description());
     }
     if (const auto expert = parse_expert_name(module)) module = expert->container;
     if (listed.insert(module).second)
@@ -116,7 +137,7 @@ LayerInfo Checkpoint::describe_experts(const std::string& name,
                   .precision = Precision::kA4,
                   .experts = std::ssize(experts),
                   .top_k = config_.top_k(),
-                  .moe = config_.moe_options()};
+                  .moe = moe_options(config_, name)};
   // A missing shard or a layer that is only part FP4 must not pass for a smaller layer.
   if (const int64_t declared = config_.experts(); declared != 0 && declared != layer.experts) {
     refuse(folder_, "{}: it has {} FP4 experts, but config.json says {}", name, layer.experts,
@@ -143,6 +164,10 @@ LayerInfo Checkpoint::describe_experts(const std::string& name,
   const Module& up = modules_.at(experts.front()[kUp]);
   layer.shape = up.shape;
   layer.down = modules_.at(experts.front()[kDown]).shape;
+  if (layer.shape.rows != layer.down.columns || layer.shape.columns != layer.down.rows) {
+    refuse(*up.origin, "it is {}x{}, but {} is {}x{}", layer.shape.rows, layer.shape.columns,
+           experts.front()[kDown], layer.down.rows, layer.down.columns);
+  }
   layer.scales_input = up.pre_quant_scale.tensor != nullptr;
   return layer;
 }
@@ -154,9 +179,7 @@ Precision Checkpoint::precision_of(std::span<const std::string> modules) const {
   const bool calibrated = std::any_of(modules.begin(), modules.end(), [&](const auto& name) {
     return modules_.at(name).input_scale.tensor != nullptr;
   });
-  // NVFP4 activations need a static scale, so a layer without one is weight-only.
-  const bool needs_scale = scheme->format == Format::kNvfp4 && scheme->precision == Precision::kA4;
-  return needs_scale && !calibrated ? Precision::kA16 : scheme->precision;
+  return scheme->precision_with(calibrated);
 }
 
 Weight Checkpoint::read_weight(std::span<const std::string> modules) const {
@@ -164,18 +187,64 @@ Weight Checkpoint::read_weight(std::span<const std::string> modules) const {
   const bool fp8_inputs = precision_of(modules) == Precision::kA8;
   for (const std::string& name : modules) {
     const Module& module = modules_.at(name);
-    const float input_scale = read_multiplier(module, module.input_scale, 0);
+    const std::optional<float> input_scale = read_multiplier(module, module.input_scale);
     weight.experts.push_back(
         {.name = fmt::format("{} in {}", name, module.origin->file->path().filename().string()),
          .codes = module.codes,
          .scales = module.scales,
-         .global_scale = read_multiplier(module, module.global_scale, 1),
-         .input_scale = fp8_inputs ? 0 : input_scale,
-         .input_scale_fp8 = fp8_inputs ? input_scale : 0,
+         .global_scale = read_multiplier(module, module.global_scale).value_or(1),
+         .input_scale = fp8_inputs ? std::nullopt : input_scale,
+         .input_scale_fp8 = fp8_inputs ? input_scale : std::nullopt,
          .pre_quant_scale = read(module.pre_quant_scale, module.shape.columns),
          .bias = read(module.bias, module.shape.rows)});
   }
   return weight;
+}
+
+Weight Checkpoint::weight(const std::string& name) const {
+  if (!modules_.contains(name)) refuse_name(name, "a linear");
+  return read_weight({&name, 1});
+}
+
+void Checkpoint::dequantize(const std::string& name, Dtype dtype, void* out) const {
+  require(dtype <= Dtype::kFp32, "weights are floating point, not {}", name_of(dtype));
+  const LayerSpec spec{.parts = {weight(name)}};
+  blaming(folder_, [&] { validate(spec); });
+  const WeightShape& shape = spec.parts[0].shape;
+  const Matrix& matrix = spec.parts[0].experts[0];
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    for (int64_t first = 0; first < shape.columns; first += shape.block) {
+      const uint8_t byte = matrix.scales.at(row, first / shape.block);
+      if (!is_legal_scale(shape.format, byte)) {
+        refuse(folder_, "{}: row {} has a block scale that is NaN or negative", matrix.name, row);
+      }
+      const float scale = scale_value(shape.format, byte);
+      for (int64_t k = first; k < first + shape.block; ++k) {
+        const float value =
+            e2m1_value(matrix.codes.at(row, k / 2) >> k % 2 * 4 & 15) * scale * matrix.global_scale;
+        store_float(out, dtype, row * shape.columns + k,
+                    matrix.pre_quant_scale.empty() ? value : value * matrix.pre_quant_scale[k]);
+      }
+    }
+  }
+}
+
+Report Checkpoint::contents() const {
+  Report matrices = Report::array();
+  for (const auto& [name, module] : modules_) {
+    Report& entry = matrices.emplace_back(Report{{"name", name}, {"tensor", module.origin->name}});
+    if (const auto expert = parse_expert_name(name)) {
+      entry.update({{"layer", expert->container},
+                    {"expert", expert->expert},
+                    {"projection", expert->projection}});
+      continue;
+    }
+    std::vector<int64_t> shape = module.origin->shape;
+    shape.back() *= 2;
+    entry.update({{"shape", shape}, {"linear", shape.size() == 2 && !is_read_directly(name)}});
+  }
+  const auto is_other = [&](const Tensor& tensor) { return !claimed_.contains(&tensor); };
+  return {{"matrices", matrices}, {"files", tensors_.by_file(is_other)}};
 }
 
 void Checkpoint::refuse_name(const std::string& name, const char* wanted) const {
@@ -209,11 +278,6 @@ LayerSpec Checkpoint::moe(const std::string& name) const {
   if (layer.moe.activation.gated()) spec.parts.push_back(read_weight(column(found->second, kGate)));
   spec.parts.push_back(read_weight(column(found->second, kUp)));
   return spec;
-}
-
-Layer Checkpoint::load(const LayerSpec& spec, const Backend& backend,
-                       std::optional<Layout> layout) const {
-  return blaming(folder_, [&] { return Layer(spec, backend, layout); });
 }
 
 }  // namespace anyfp4::core

@@ -6,7 +6,6 @@
 
 #include "checkpoint/dialects.h"
 #include "checkpoint/layer_info.h"
-#include "layer/layer.h"
 
 namespace anyfp4::core {
 
@@ -23,9 +22,21 @@ class Checkpoint {
   LayerSpec linear(std::span<const std::string> names) const;
   LayerSpec moe(const std::string& name) const;
 
-  // Packs one of those. What is wrong with its values is the checkpoint's fault.
-  Layer load(const LayerSpec& spec, const Backend& backend,
-             std::optional<Layout> layout = {}) const;
+  // One matrix, likewise.
+  Weight weight(const std::string& name) const;
+
+  // Its values, [rows, columns], for a module that isn't a linear layer. They include its
+  // pre_quant_scale.
+  void dequantize(const std::string& name, Dtype dtype, void* out) const;
+
+  // Every FP4 matrix, and the file of each tensor that belongs to none.
+  Report contents() const;
+
+  // Runs `pack` on one of those. What is wrong with its values is the checkpoint's fault.
+  template <typename Pack>
+  auto load(Pack pack) const {
+    return blaming(folder_, pack);
+  }
 
  private:
   // The names of the modules of an expert: gate, up and down.
@@ -43,6 +54,7 @@ class Checkpoint {
   Quantization quantization_;
   Tensors tensors_;
   std::map<std::string, Module> modules_;
+  std::unordered_set<const Tensor*> claimed_;
   std::map<std::string, std::vector<Expert>> experts_;
   std::vector<LayerInfo> layers_;
 };

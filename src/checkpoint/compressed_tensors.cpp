@@ -44,21 +44,17 @@ class Target {
 };
 
 std::optional<Scheme> scheme_of_group(const Json& group) {
-  const auto is_float = [](const Json& tensor, int bits) {
-    return member(tensor, "type") == "float" && member(tensor, "num_bits") == bits;
+  const auto float_bits = [](const Json& tensor) {
+    const int64_t bits = whole_number(tensor, "num_bits", 8);
+    return lower_text(tensor, "type") == "float" ? bits : 16;
   };
   const Json& weights = member(group, "weights");
-  if (!is_float(weights, 4)) return {};
-  const Json& size = member(weights, "group_size");
-  const int block = size.is_number_integer() ? size.get<int>() : 0;
-  require(block == 16 || block == 32, "FP4 weights with group_size {} are not supported",
-          size.dump());
-  const Json& inputs = member(group, "input_activations");
-  return Scheme{member(weights, "strategy") == "tensor_group" ? Format::kNvfp4 : Format::kMxfp4,
-                block,
-                is_float(inputs, 4)   ? Precision::kA4
-                : is_float(inputs, 8) ? Precision::kA8
-                                      : Precision::kA16};
+  if (float_bits(weights) != 4) return {};
+  const int64_t block = whole_number(weights, "group_size", 0);
+  // The producer works the strategy out if it isn't given, and only NVFP4 has blocks of 16.
+  const bool nvfp4 = lower_text(weights, "strategy") == "tensor_group" || block == 16;
+  return checked_scheme(nvfp4 ? Format::kNvfp4 : Format::kMxfp4, block,
+                        precision_of_bits(float_bits(member(group, "input_activations"))));
 }
 
 }  // namespace
@@ -88,20 +84,13 @@ std::optional<Quantization> read_compressed_tensors(const Config& config) {
                           if (target.matches(module)) return scheme;
                         }
                         return {};
-                      }};
+                      },
+                      kCompressedNames};
 }
 
 void scan_compressed_tensors(Scanner& scanner, const Tensor& tensor) {
-  // INT4 has the same name, in I32.
-  if (!tensor.name.ends_with(".weight_packed") || tensor.dtype != "U8") return;
-  const std::string name = parent_of(tensor.name);
-  Module& module = scanner.add_matrix(name, tensor, scanner.need(tensor, name + ".weight_scale"));
-  module.scales_divide = true;
-  if (module.shape.format == Format::kNvfp4) {
-    module.global_scale = scanner.need_floats(tensor, name + ".weight_global_scale", {1});
-    module.input_scale = scanner.floats(name + ".input_global_scale", {1});
-  }
-  scanner.ignore(name + ".weight_shape");
+  if (scan_linear(scanner, tensor, kCompressedNames) == nullptr) return;
+  scanner.ignore(parent_of(tensor.name) + ".weight_shape");
 }
 
 }  // namespace anyfp4::core

@@ -24,7 +24,18 @@ std::filesystem::path config_path(const std::filesystem::path& folder) {
 }  // namespace
 
 Config::Config(const std::filesystem::path& folder)
-    : path_(config_path(folder)), json_(read_json(path_)) {}
+    : path_(config_path(folder)), json_(read_json(path_)) {
+  // No engine builds such a model, so nothing of ours should pass it.
+  for (const char* key :
+       {"hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim",
+        "num_attention_heads", "num_key_value_heads", "num_hidden_layers", "vocab_size"}) {
+    if (find({key}).is_string()) size({key});
+  }
+}
+
+Config Config::of_text(std::string_view text) {
+  return {"config.json", parse_json(text, "config.json")};
+}
 
 const Json& Config::find(Keys keys) const {
   for (const Json* scope : {&member(json_, "text_config"), &json_}) {
@@ -59,13 +70,22 @@ std::string Config::text(Keys keys) const {
   return value;
 }
 
-float Config::constant(const char* key, float otherwise) const {
-  const Json& value = find({key});
-  if (value.is_null()) return otherwise;
-  if (!value.is_number() || value <= 0) {
-    refuse(path_, "{} must be a positive number, not {}", key, value.dump());
+std::map<std::string, const Json*> Config::keys() const {
+  std::map<std::string, const Json*> all;
+  for (const Json* scope : {&member(json_, "text_config"), &json_}) {
+    if (!scope->is_object()) continue;
+    for (const auto& [key, value] : scope->items()) all.try_emplace(key, &value);
   }
-  return value;
+  return all;
+}
+
+bool Config::flag(Keys keys) const {
+  const Json& value = find(keys);
+  if (value.is_null()) return false;
+  if (!value.is_boolean() && value != 0 && value != 1) {
+    refuse(path_, "{} must be true or false, not {}", *keys.begin(), value.dump());
+  }
+  return value == true || value == 1;
 }
 
 std::string Config::model_type() const {
@@ -76,46 +96,16 @@ std::string Config::model_type() const {
 }
 
 int64_t Config::experts() const {
-  return size_or({"num_experts", "num_local_experts", "n_routed_experts"}, 0);
+  return size_or({"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"}, 0);
 }
 
 int64_t Config::top_k() const {
-  const int64_t top_k =
-      size({"num_experts_per_tok", "top_k_experts", "num_experts_per_token", "experts_per_token"});
+  const int64_t top_k = size({"num_experts_per_tok", "top_k_experts", "num_experts_per_token",
+                              "experts_per_token", "moe_top_k", "moe_topk", "moe_k"});
   if (experts() > 0 && top_k > experts()) {
     refuse(path_, "top-k {} is more than the {} experts", top_k, experts());
   }
   return top_k;
-}
-
-MoeOptions Config::moe_options() const {
-  const std::string type = model_type();
-  const std::string name = text({"mlp_hidden_act", "hidden_activation", "hidden_act"});
-  ActivationKind kind = ActivationKind::kSwiglu;
-  if (type == "gpt_oss") {  // whose config says "silu"
-    kind = ActivationKind::kGptOss;
-  } else if (type == "deepseek_v4") {
-    kind = ActivationKind::kSwigluClamped;
-  } else if (!find({"swiglu_limit"}).is_null()) {
-    refuse(path_,
-           "swiglu_limit means different formulas in different models, and we don't know "
-           "which one model_type '{}' uses",
-           type);
-  } else if (name == "relu2") {
-    kind = ActivationKind::kRelu2;
-  } else if (name == "gelu_pytorch_tanh") {
-    kind = ActivationKind::kGeglu;
-  } else if (name == "situ") {
-    kind = ActivationKind::kSitu;
-  } else if (name != "silu" && name != "swish") {
-    refuse(path_, "the experts' activation (hidden_act) '{}' is not supported", name);
-  }
-  Activation activation = Activation::of(kind);
-  activation.limit = constant("swiglu_limit", activation.limit);
-  activation.beta = constant("activation_situ_beta", activation.beta);
-  activation.linear_beta = constant("activation_situ_linear_beta", activation.linear_beta);
-  // routed_scaling_factor is left to the router, where transformers and vLLM apply it.
-  return {.activation = activation, .weights_on_input = type == "llama4"};
 }
 
 }  // namespace anyfp4::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <map>
 #include <string>
 
 #include "checkpoint/files.h"
@@ -15,7 +16,11 @@ class Config {
 
   explicit Config(const std::filesystem::path& folder);
 
+  // One that an engine has read. No other file is beside it.
+  static Config of_text(std::string_view text);
+
   const std::filesystem::path& path() const { return path_; }
+  bool is_file() const { return path_.has_parent_path(); }
   bool is_multimodal() const { return json_.contains("text_config"); }
 
   // The first of the keys that is present and not null; a null if none is.
@@ -30,14 +35,19 @@ class Config {
   // Empty if missing.
   std::string text(Keys keys) const;
 
+  // False if missing.
+  bool flag(Keys keys) const;
+
+  // Every key that find() can see.
+  std::map<std::string, const Json*> keys() const;
+
   std::string model_type() const;
 
   int64_t experts() const;  // 0 in a dense model
   int64_t top_k() const;
-  MoeOptions moe_options() const;
 
  private:
-  float constant(const char* key, float otherwise) const;
+  Config(std::filesystem::path path, Json json) : path_(std::move(path)), json_(std::move(json)) {}
 
   std::filesystem::path path_;
   Json json_;

@@ -1,11 +1,19 @@
 #include "checkpoint/dialects.h"
 
+#include "format/names.h"
+
 namespace anyfp4::core {
 
 std::string quant_method(const Config& config) {
   const Json& method = member(config.find({"quantization_config"}), "quant_method");
   if (method.is_null()) return {};
   return method.is_string() ? method.get<std::string>() : method.dump();
+}
+
+Scheme checked_scheme(Format format, int64_t block, Precision precision) {
+  require(block == 32 || (block == 16 && format == Format::kNvfp4),
+          "{} weights with group_size {} are not supported", name_of(format), block);
+  return {format, static_cast<int>(block), precision};
 }
 
 Quantization mxfp4_experts(const char* dialect, Precision precision) {
@@ -15,9 +23,51 @@ Quantization mxfp4_experts(const char* dialect, Precision precision) {
           }};
 }
 
+Module* scan_linear(Scanner& scanner, const Tensor& tensor, const TensorNames& names) {
+  const std::string name = parent_of(tensor.name);
+  const auto own = [&](const char* part) { return fmt::format("{}.{}", name, part); };
+  // INT4 has the same names, with codes in I32 or with float scales.
+  if (tensor.dtype != "U8" || tensor.name != own(names.codes)) return nullptr;
+  const Tensor* scales = scanner.peek(own(names.scales));
+  if (scales == nullptr || !format_of_scales(*scales)) return nullptr;
+  Module& module = scanner.add_matrix(name, tensor, scanner.need(tensor, scales->name));
+  module.scales_divide = names.scales_divide;
+  if (module.shape.format == Format::kNvfp4) {
+    module.global_scale = scanner.need_floats(tensor, own(names.global_scale), {1});
+  }
+  for (const char* part : names.input_scale) {
+    if (part == nullptr || module.input_scale.tensor != nullptr) break;
+    module.input_scale = scanner.floats(own(part), {1});
+  }
+  return &module;
+}
+
+Report describe_declaration(const Config& config, const std::string& module) {
+  const Quantization quantization = read_quantization(config);
+  Report report = {{"dialect", quantization.dialect}, {"scheme", nullptr}};
+  const std::optional<Scheme> scheme = quantization.scheme_of(module);
+  if (!scheme) return report;
+  const TensorNames& names = quantization.names;
+  Report roles = {
+      {names.codes, "codes"}, {names.scales, "scales"}, {"pre_quant_scale", "pre_quant_scale"}};
+  if (scheme->format == Format::kNvfp4) roles[names.global_scale] = "global_scale";
+  for (const char* name : names.input_scale) {
+    if (name != nullptr)
+      roles[name] = scheme->input_scale_is_for_fp8() ? "input_scale_fp8" : "input_scale";
+  }
+  report["scheme"] = {{"format", name_of(scheme->format)},
+                      {"block", scheme->block},
+                      {"precision", name_of(scheme->precision_with(true))},
+                      {"precision_without_input_scale", name_of(scheme->precision_with(false))},
+                      {"tensors", roles},
+                      {"scales_divide", names.scales_divide}};
+  return report;
+}
+
 Quantization read_quantization(const Config& config) {
   // ModelOpt goes first: its export of DeepSeek-V4 keeps the original's quant_method.
-  for (const auto read : {read_modelopt, read_compressed_tensors, read_gpt_oss, read_deepseek_v4}) {
+  for (const auto read : {read_modelopt, read_compressed_tensors, read_gpt_oss, read_deepseek_v4,
+                          read_quark, read_auto_round}) {
     if (auto found = blaming(config.path(), [&] { return read(config); })) return *found;
   }
   if (config.find({"quantization_config"}).is_null()) {
@@ -25,7 +75,7 @@ Quantization read_quantization(const Config& config) {
   }
   refuse(config.path(),
          "quant_method '{}' is not an FP4 dialect that anyfp4 reads (ModelOpt, compressed-tensors, "
-         "gpt-oss and DeepSeek-V4)",
+         "Quark, AutoRound, gpt-oss and DeepSeek-V4)",
          quant_method(config));
 }
 

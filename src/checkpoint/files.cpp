@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
+#include <cmath>
 #include <system_error>
 
 #include "checkpoint/limits.h"
@@ -69,7 +71,10 @@ MappedFile::MappedFile(const std::filesystem::path& path, size_t most_bytes) : p
 
 Json read_json(const std::filesystem::path& file) {
   const MappedFile mapped(file, kMostConfigBytes);
-  const std::string_view text = mapped.bytes();
+  return parse_json(mapped.bytes(), file);
+}
+
+Json parse_json(std::string_view text, const std::filesystem::path& file) {
   // Every value but the first follows one of these.
   const auto starts_value = [](char c) { return c == ',' || c == '[' || c == '{'; };
   if (std::count_if(text.begin(), text.end(), starts_value) > kMostConfigValues) {
@@ -78,6 +83,24 @@ Json read_json(const std::filesystem::path& file) {
   Json json = blaming(file, [&] { return Json::parse(without_python_floats(text, file)); });
   if (!json.is_object()) refuse(file, "expected a JSON object, but found {}", json.type_name());
   return json;
+}
+
+int64_t whole_number(const Json& object, const char* key, int64_t otherwise) {
+  const Json& value = member(object, key);
+  if (value.is_null()) return otherwise;
+  const double number = value.is_number() ? value.get<double>() : 0.5;
+  require(number == std::floor(number) && std::abs(number) < 1e9,
+          "{} must be a whole number, not {}", key, value.dump());
+  return static_cast<int64_t>(number);
+}
+
+std::string lower_text(const Json& object, const char* key) {
+  const Json& value = member(object, key);
+  if (value.is_null()) return {};
+  require(value.is_string(), "{} must be text, not {}", key, value.dump());
+  std::string text = value;
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
 }
 
 const Json& member(const Json& object, std::string_view key) {

@@ -52,6 +52,14 @@ class MappedFile {
 // A config file, which must hold an object.
 Json read_json(const std::filesystem::path& file);
 
+Json parse_json(std::string_view text, const std::filesystem::path& file);
+
+// A member that must be a whole number if it is there.
+int64_t whole_number(const Json& object, const char* key, int64_t otherwise);
+
+// Likewise text, which comes back in lower case. Empty if missing.
+std::string lower_text(const Json& object, const char* key);
+
 // The member, or a null if it is missing or `object` isn't one.
 const Json& member(const Json& object, std::string_view key);
 

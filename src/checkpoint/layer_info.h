@@ -39,6 +39,11 @@ inline Report describe(const LayerInfo& layer) {
                    {"experts", layer.experts},
                    {"top_k", layer.top_k},
                    {"activation", name_of(layer.moe.activation.kind)}});
+    // Where they aren't the activation's own. No limit at all comes out as null.
+    const Activation& activation = layer.moe.activation;
+    const Activation usual = Activation::of(activation.kind);
+    if (activation.alpha != usual.alpha) report["alpha"] = activation.alpha;
+    if (activation.limit != usual.limit) report["limit"] = activation.limit;
   }
   return report;
 }

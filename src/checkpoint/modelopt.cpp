@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <cctype>
 #include <unordered_map>
 
 #include "base/paths.h"
@@ -12,45 +11,49 @@
 namespace anyfp4::core {
 namespace {
 
-std::string upper_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
-  return text;
-}
-
-std::optional<Scheme> scheme_of_algorithm(const Json& name) {
+// `section` has a quant_algo, and may have a group_size.
+std::optional<Scheme> scheme_of_algorithm(const Json& section) {
   static const std::map<std::string, Scheme> schemes = {
-      {"NVFP4", {Format::kNvfp4, 16, Precision::kA4}},
-      {"NVFP4_AWQ", {Format::kNvfp4, 16, Precision::kA4}},
-      {"W4A16_NVFP4", {Format::kNvfp4, 16, Precision::kA16}},
-      {"W4A8_NVFP4_FP8", {Format::kNvfp4, 32, Precision::kA8}},
-      {"W4A8_MXFP4_FP8", {Format::kMxfp4, 32, Precision::kA8}},
+      {"nvfp4", {Format::kNvfp4, 16, Precision::kA4}},
+      {"nvfp4_awq", {Format::kNvfp4, 16, Precision::kA4, true}},
+      {"w4a16_nvfp4", {Format::kNvfp4, 16, Precision::kA16}},
+      {"w4a8_nvfp4_fp8", {Format::kNvfp4, 32, Precision::kA8}},
+      {"w4a8_mxfp4_fp8", {Format::kMxfp4, 32, Precision::kA8}},
       // W4A4 and weight-only exports both carry this label, so it can't allow less than 16 bits.
-      {"MXFP4", {Format::kMxfp4, 32, Precision::kA16}}};
+      {"mxfp4", {Format::kMxfp4, 32, Precision::kA16}}};
+  const Json& name = member(section, "quant_algo");
   require(name.is_string(), "quant_algo must be text, not {}", name.dump());
-  const std::string algorithm = upper_case(name);
-  if (const auto found = schemes.find(algorithm); found != schemes.end()) return found->second;
-  require(algorithm.find("FP4") == std::string::npos,
-          "the quant_algo {} is not supported; as plain FP4 it could give wrong results",
-          name.dump());
-  return {};
+  const std::string algorithm = lower_text(section, "quant_algo");
+  const auto found = schemes.find(algorithm);
+  if (found == schemes.end()) {
+    require(algorithm.find("fp4") == std::string::npos,
+            "the quant_algo {} is not supported; as plain FP4 it could give wrong results",
+            name.dump());
+    return {};
+  }
+  require(member(section, "has_zero_point") != true, "FP4 with has_zero_point is not supported");
+  Scheme scheme = found->second;
+  const int64_t block = whole_number(section, "group_size", scheme.block);
+  scheme.block = checked_scheme(scheme.format, block, scheme.precision).block;
+  return scheme;
 }
 
 // Its keys name a module, or a container of modules.
 using Schemes = std::unordered_map<std::string, std::optional<Scheme>>;
 
-// QC's config_groups only imitate compressed-tensors, and are wrong for several algorithms.
+// config.json's config_groups only imitate compressed-tensors, and are wrong for several
+// algorithms.
 Quantization read_section(const Json& section) {
   Schemes schemes;
   std::optional<Scheme> otherwise;
-  const Json& algorithm = section["quant_algo"];
-  if (algorithm.is_string() && upper_case(algorithm) == "MIXED_PRECISION") {
+  if (lower_text(section, "quant_algo") == "mixed_precision") {
     const Json& layers = member(section, "quantized_layers");
     require(layers.is_object(), "MIXED_PRECISION needs quantized_layers");
     for (const auto& [module, entry] : layers.items()) {
-      schemes[module] = scheme_of_algorithm(member(entry, "quant_algo"));
+      schemes[module] = scheme_of_algorithm(entry);
     }
   } else {
-    otherwise = scheme_of_algorithm(algorithm);
+    otherwise = scheme_of_algorithm(section);
   }
 
   std::vector<std::string> globs;
@@ -76,53 +79,63 @@ Quantization read_section(const Json& section) {
           }};
 }
 
-void scan_linear(Scanner& scanner, const Tensor& codes) {
-  const std::string name = parent_of(codes.name);
-  // INT4 has the same names, with float scales.
-  const Tensor* scales = scanner.peek(name + ".weight_scale");
-  if (scales == nullptr || !format_of_scales(*scales)) return;
-  Module& module = scanner.add_matrix(name, codes, scanner.need(codes, scales->name));
-  if (module.shape.format == Format::kNvfp4) {
-    module.global_scale = scanner.need_floats(codes, name + ".weight_scale_2", {1});
-  }
-  module.input_scale = scanner.floats(name + ".input_scale", {1});
-  module.pre_quant_scale = scanner.floats(name + ".pre_quant_scale", {module.shape.columns});
-  for (const char* cache : {".k_scale", ".v_scale", ".k_bias", ".v_bias"}) {
-    scanner.ignore(name + cache);
-  }
+// These keep 16-bit experts as [E, K, N], and most others as [E, N, K].
+bool stores_transposed(const std::string& type) { return type == "llama4" || type == "gpt_oss"; }
+
+// Whether a stack that is packed along its last axis is [E, K, N / 2].
+bool is_packed_along_outputs(const Tensor& codes, bool down, const Config& config) {
+  if (stores_transposed(config.model_type())) return true;
+  const int64_t hidden = config.size_or({"moe_latent_size", "hidden_size"}, 0);
+  const bool middle = codes.shape[1] == hidden;
+  const bool last = 2 * codes.shape[2] == hidden;
+  return middle != last && down == last;
 }
 
-// Codes [E, K/2, N] and scales [E, K/block, N].
-void scan_stack(Scanner& scanner, const Tensor& codes, bool down) {
+// Codes [E, N, K/2] with scales [E, N, K/block], or both transposed.
+void scan_stack(Scanner& scanner, const Tensor& codes, Stacking stacking) {
   const Tensor& scales = scanner.need(codes, codes.name + "_weight_scale");
-  if (codes.shape.size() != 3 || scales.shape.size() != 3 || codes.shape[0] != scales.shape[0]) {
+  if (codes.shape.size() != 3 || scales.shape.size() != 3 || codes.shape[0] != scales.shape[0] ||
+      (codes.shape[1] != scales.shape[1] && codes.shape[2] != scales.shape[2])) {
     refuse(scales, "{} doesn't match the codes, which are {}", scales.description(),
            codes.description());
   }
-  if (codes.shape[2] != scales.shape[2]) {
+  const std::string type = scanner.config().model_type();
+  const bool transposed = codes.shape[2] == scales.shape[2];
+  if (!transposed &&
+      is_packed_along_outputs(codes, stacking == Stacking::kDown, scanner.config())) {
     refuse(codes,
            "its scale blocks run along N (the outputs) instead of K (the inputs), which no FP4 "
            "kernel can use; export the model again as NVFP4, or use its original MXFP4 release");
   }
-  const std::string& type = scanner.model_type();
-  if (type != "llama4" && type != "gpt_oss") {
+  if (transposed && !stores_transposed(type)) {
     refuse(codes, "the order of stacked gate and up rows is not known for model_type '{}'", type);
   }
   const int64_t experts = codes.shape[0];
-  const int64_t rows = codes.shape[2];
+  const int64_t rows = codes.shape[transposed ? 2 : 1];
+  const int64_t code_bytes = codes.shape[transposed ? 1 : 2];
+  const int64_t scale_bytes = scales.shape[transposed ? 1 : 2];
+  const auto view = [&](const Tensor& tensor, int64_t row_bytes) {
+    return transposed ? ByteMatrix{tensor.data, 1, rows} : ByteMatrix{tensor.data, row_bytes};
+  };
+  const bool gated = stacking == Stacking::kGateThenUp;
   Module first{.origin = &codes,
-               .shape = checked_shape(scales, rows, codes.shape[1], scales.shape[1]),
-               .codes = {codes.data, 1, rows},
-               .scales = {scales.data, 1, rows},
-               .input_scale = scanner.floats(codes.name + "_input_scale", {1, experts}),
+               .shape = checked_shape(scales, rows, code_bytes, scale_bytes),
+               .codes = view(codes, code_bytes),
+               .scales = view(scales, scale_bytes),
+               .input_scale = scanner.floats(codes.name + "_input_scale",
+                                             {1, experts, gated ? 2 * experts : 1}),
                .bias = scanner.floats(codes.name + "_bias", {experts * rows})};
   if (first.shape.format == Format::kNvfp4) {
-    first.global_scale = scanner.need_floats(codes, codes.name + "_weight_scale_2", {1, experts});
+    first.global_scale = scanner.need_floats(codes, codes.name + "_weight_scale_2",
+                                             {1, experts, gated ? 2 * experts : 1});
+    const Tensor& given = *first.global_scale.tensor;
+    if (given.elements > experts && given.shape != std::vector<int64_t>{experts, 2}) {
+      refuse(given, "expected [{}, 2], for gate and up, but it is {}", experts,
+             given.description());
+    }
   }
-  const Stacking gated = type == "llama4" ? Stacking::kGateThenUp : Stacking::kAlternating;
-  scanner.add_stack(parent_of(codes.name),
-                    {first, experts, codes.shape[1] * rows, scales.shape[1] * rows},
-                    down ? Stacking::kDown : gated);
+  scanner.add_stack(parent_of(codes.name), {first, experts, code_bytes * rows, scale_bytes * rows},
+                    gated && type == "gpt_oss" ? Stacking::kAlternating : stacking);
 }
 
 }  // namespace
@@ -130,7 +143,7 @@ void scan_stack(Scanner& scanner, const Tensor& codes, bool down) {
 std::optional<Quantization> read_modelopt(const Config& config) {
   // Older exports have only the side file, and some list quantized_layers only there.
   const auto side_path = path_in(config.path().parent_path(), "hf_quant_config.json");
-  if (std::filesystem::exists(side_path)) {
+  if (config.is_file() && std::filesystem::exists(side_path)) {
     const Json side = read_json(side_path);
     const Json& section = member(side, "quantization");
     if (!member(section, "quant_algo").is_null()) {
@@ -144,9 +157,19 @@ std::optional<Quantization> read_modelopt(const Config& config) {
 
 void scan_modelopt(Scanner& scanner, const Tensor& tensor) {
   if (tensor.dtype != "U8") return;
-  if (tensor.name.ends_with(".weight")) scan_linear(scanner, tensor);
-  if (tensor.name.ends_with(".experts.gate_up_proj")) scan_stack(scanner, tensor, false);
-  if (tensor.name.ends_with(".experts.down_proj")) scan_stack(scanner, tensor, true);
+  if (Module* module = scan_linear(scanner, tensor, kModelOptNames)) {
+    const std::string name = parent_of(tensor.name);
+    module->pre_quant_scale = scanner.floats(name + ".pre_quant_scale", {module->shape.columns});
+    // These belong to the attention's cache.
+    for (const char* cache : {".k_scale", ".v_scale", ".k_bias", ".v_bias", ".output_scale"}) {
+      scanner.allow(name + cache);
+    }
+  }
+  for (const auto& [ending, stacking] : {std::pair{".experts.gate_up_proj", Stacking::kGateThenUp},
+                                         {".experts.up_proj", Stacking::kUp},
+                                         {".experts.down_proj", Stacking::kDown}}) {
+    if (tensor.name.ends_with(ending)) scan_stack(scanner, tensor, stacking);
+  }
 }
 
 }  // namespace anyfp4::core

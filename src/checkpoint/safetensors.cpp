@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <regex>
 #include <set>
+#include <unordered_map>
 
 #include "base/paths.h"
 #include "checkpoint/json_stream.h"
@@ -99,10 +101,10 @@ std::string_view header_of(const MappedFile& file) {
   return bytes.substr(8, size);
 }
 
-// Each tensor's name, and the shard that should have it.
+// The shards, each once, and the one that has each tensor.
 struct Index {
   std::set<std::string, std::less<>> shards;
-  std::vector<std::pair<std::string, const std::string*>> tensors;
+  std::unordered_map<std::string, const std::string*> shard_of;
 };
 
 Index read_index(const fs::path& path) {
@@ -123,11 +125,13 @@ Index read_index(const fs::path& path) {
       if (relative.is_absolute() || *relative.begin() == "..") {
         refuse(path, "the shard '{}' is outside the folder", relative.string());
       }
-      shard = index.shards.emplace(value.text).first;
+      shard = index.shards.emplace(relative.string()).first;
     }
-    index.tensors.emplace_back(value.path[1], &*shard);
+    if (index.shard_of.try_emplace(value.path[1], &*shard).first->second != &*shard) {
+      refuse(path, "{}: it is listed twice, for different shards", value.path[1]);
+    }
   });
-  if (index.tensors.empty()) refuse(path, "there is no weight_map");
+  if (index.shard_of.empty()) refuse(path, "there is no weight_map");
   return index;
 }
 
@@ -143,6 +147,52 @@ std::set<fs::path> shards_in(const fs::path& folder) {
   }
   if (error) refuse(folder, "can't be read: {}", error.message());
   return shards;
+}
+
+// Without an index, only their names tell how many there should be.
+void require_all_numbers(const fs::path& folder, const std::set<fs::path>& shards) {
+  static const std::regex numbered(R"((.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors))");
+  std::map<std::string, std::set<int>> series;
+  std::map<std::string, int> counts;
+  for (const fs::path& shard : shards) {
+    const std::string name = shard.filename();
+    if (std::smatch match; std::regex_match(name, match, numbered)) {
+      const std::string pattern = fmt::format("{}*{}", match.str(1), match.str(3));
+      series[pattern].insert(std::stoi(match[2]));
+      counts[pattern] = std::stoi(match[4]);
+    }
+  }
+  for (const auto& [pattern, numbers] : series) {
+    // Some count from 0, and then end either at the count or before it.
+    const int last = counts[pattern] - (numbers.contains(0) ? 1 : 0);
+    for (int number = 1; number <= last; ++number) {
+      if (!numbers.contains(number)) refuse(folder, "shard {} of {} is missing", number, pattern);
+    }
+  }
+}
+
+// The format has no byte that belongs to no tensor. One that does is a sign of damage, such as a
+// resumed download that appended.
+void require_tiling(std::vector<const Tensor*> stored, const MappedFile& file,
+                    std::string_view data) {
+  std::sort(stored.begin(), stored.end(),
+            [](const Tensor* a, const Tensor* b) { return a->data < b->data; });
+  const auto* next = reinterpret_cast<const uint8_t*>(data.data());
+  for (size_t i = 1; i < stored.size(); ++i) {
+    if (stored[i]->data < stored[i - 1]->data + stored[i - 1]->bytes) {
+      refuse(*stored[i], "its bytes overlap those of {}", stored[i - 1]->name);
+    }
+  }
+  for (const Tensor* tensor : stored) {
+    if (tensor->data > next) {
+      refuse(*tensor, "the {} bytes before it belong to no tensor", tensor->data - next);
+    }
+    next += tensor->bytes;
+  }
+  if (const auto rest = reinterpret_cast<const uint8_t*>(data.data()) + data.size() - next) {
+    refuse(file.path(), "it has {} bytes after its last tensor{}", rest,
+           stored.empty() ? "" : ", " + stored.back()->name);
+  }
 }
 
 }  // namespace
@@ -168,15 +218,22 @@ std::string Tensor::description() const {
 
 bool Tensors::any_in(const fs::path& folder) { return !shards_in(folder).empty(); }
 
-Tensors::Tensors(const fs::path& folder) {
+Tensors::Tensors(const fs::path& folder) : folder_(folder) {
   const fs::path index_path = path_in(folder, "model.safetensors.index.json");
   const Index index = fs::exists(index_path) ? read_index(index_path) : Index{};
-  for (const std::string& shard : index.shards) {
-    files_.emplace_back(path_in(folder, fs::path(shard).lexically_normal()));
+  // Other readers would take that file instead, and we can't tell which of the two is stale.
+  if (!index.shards.empty() && !index.shards.contains("model.safetensors") &&
+      fs::exists(path_in(folder, "model.safetensors"))) {
+    refuse(folder,
+           "it has both model.safetensors and model.safetensors.index.json, which names other "
+           "files; remove whichever is stale");
   }
+  for (const std::string& shard : index.shards) files_.emplace_back(path_in(folder, shard));
   if (files_.empty()) {
-    for (const fs::path& shard : shards_in(folder)) files_.emplace_back(shard);
-    if (files_.empty()) refuse(folder, "there is no .safetensors file");
+    const std::set<fs::path> shards = shards_in(folder);
+    if (shards.empty()) refuse(folder, "there is no .safetensors file");
+    require_all_numbers(folder, shards);
+    for (const fs::path& shard : shards) files_.emplace_back(shard);
   }
   int64_t entries = 0;
   for (const MappedFile& file : files_) {
@@ -184,16 +241,29 @@ Tensors::Tensors(const fs::path& folder) {
     entries += std::count(header.begin(), header.end(), '}');
     if (entries > kMostTensors) refuse(folder, "it has over {} tensors", kMostTensors);
   }
-  for (const MappedFile& file : files_) add_tensors_of(file);
-  for (const auto& [name, shard] : index.tensors) {
-    if (find(name) == nullptr) refuse(index_path, "{}: it is not in {}", name, *shard);
+  auto shard = index.shards.begin();
+  size_t listed = 0;
+  for (const MappedFile& file : files_) {
+    const std::string* own = shard != index.shards.end() ? &*shard++ : nullptr;
+    add_tensors_of(file, [&](const std::string& name) {
+      const auto entry = index.shard_of.find(name);
+      if (entry == index.shard_of.end()) return false;
+      if (entry->second == own) ++listed;
+      return entry->second != own;
+    });
+  }
+  if (listed == index.shard_of.size()) return;
+  for (const auto& [name, file] : std::map(index.shard_of.begin(), index.shard_of.end())) {
+    if (find(name) == nullptr) refuse(index_path, "{}: it is not in {}", name, *file);
   }
 }
 
-void Tensors::add_tensors_of(const MappedFile& file) {
+void Tensors::add_tensors_of(const MappedFile& file,
+                             const std::function<bool(const std::string&)>& is_stale) {
   const std::string_view header = header_of(file);
   const std::string_view data = file.bytes().substr(8 + header.size());
   std::vector<const Tensor*> stored;
+  std::deque<Tensor> stale;
   Entry entry;
   const auto finish_entry = [&] {
     if (entry.tensor == nullptr) return;
@@ -208,19 +278,24 @@ void Tensors::add_tensors_of(const MappedFile& file) {
     if (name.size() > kMostNameBytes) {
       refuse(file.path(), "the name {:.40}... has over {} bytes", name, kMostNameBytes);
     }
+    if (is_stale(name)) {
+      entry = {&stale.emplace_back(Tensor{.name = name, .file = &file})};
+      return;
+    }
     const auto [place, added] = tensors_.try_emplace(name, Tensor{.name = name, .file = &file});
     if (!added) refuse(place->second, "it is also in {}", file.path().filename().string());
     entry = {&place->second};
   });
   finish_entry();
+  require_tiling(std::move(stored), file, data);
+}
 
-  std::sort(stored.begin(), stored.end(),
-            [](const Tensor* a, const Tensor* b) { return a->data < b->data; });
-  for (size_t i = 1; i < stored.size(); ++i) {
-    if (stored[i]->data < stored[i - 1]->data + stored[i - 1]->bytes) {
-      refuse(*stored[i], "its bytes overlap those of {}", stored[i - 1]->name);
-    }
+Report Tensors::by_file(const std::function<bool(const Tensor&)>& wanted) const {
+  std::map<std::string, std::vector<std::string_view>> names;
+  for (const auto& [name, tensor] : tensors_) {
+    if (wanted(tensor)) names[tensor.file->path().lexically_relative(folder_)].push_back(name);
   }
+  return names;
 }
 
 const Tensor* Tensors::find(const std::string& name) const {

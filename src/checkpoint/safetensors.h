@@ -2,10 +2,12 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "checkpoint/files.h"
 
 namespace anyfp4::core {
@@ -34,7 +36,8 @@ template <typename... Args>
 
 class Tensors {
  public:
-  // Reads the shards that model.safetensors.index.json names, or else all that there are.
+  // Reads the shards that model.safetensors.index.json names, or else all that there are. The index
+  // decides: a copy of a tensor in another shard than its own is passed over.
   explicit Tensors(const std::filesystem::path& folder);
   Tensors(const Tensors&) = delete;
   Tensors& operator=(const Tensors&) = delete;
@@ -45,9 +48,14 @@ class Tensors {
   const Tensor* find(const std::string& name) const;
   const std::map<std::string, Tensor>& all() const { return tensors_; }
 
- private:
-  void add_tensors_of(const MappedFile& file);
+  // The names of some, under those of their files within the folder.
+  Report by_file(const std::function<bool(const Tensor&)>& wanted) const;
 
+ private:
+  void add_tensors_of(const MappedFile& file,
+                      const std::function<bool(const std::string&)>& is_stale);
+
+  std::filesystem::path folder_;
   std::deque<MappedFile> files_;
   std::map<std::string, Tensor> tensors_;
 };

@@ -60,16 +60,21 @@ Module& Scanner::add(const std::string& name, const Module& module) {
 }
 
 Module& Scanner::add_matrix(const std::string& name, const Tensor& codes, const Tensor& scales) {
-  if (codes.shape.size() != 2 || scales.shape.size() != 2 || codes.shape[0] != scales.shape[0]) {
+  if (codes.shape.size() < 2 || scales.shape.size() != codes.shape.size() ||
+      !std::equal(codes.shape.begin(), codes.shape.end() - 1, scales.shape.begin())) {
     refuse(scales, "{} doesn't match the codes, which are {}; expected [N, K/block] and [N, K/2]",
            scales.description(), codes.description());
   }
+  const int64_t rows = codes.elements / std::max<int64_t>(codes.shape.back(), 1);
+  // A convolution's bias goes with its first axis alone, and stays a tensor.
+  const bool plain = codes.shape.size() == 2;
+  if (!plain) allow(name + ".bias");
   own(name);
   return add(name, {.origin = &codes,
-                    .shape = checked_shape(scales, codes.shape[0], codes.shape[1], scales.shape[1]),
-                    .codes = {codes.data, codes.shape[1]},
-                    .scales = {scales.data, scales.shape[1]},
-                    .bias = floats(name + ".bias", {codes.shape[0]})});
+                    .shape = checked_shape(scales, rows, codes.shape.back(), scales.shape.back()),
+                    .codes = {codes.data, codes.shape.back()},
+                    .scales = {scales.data, scales.shape.back()},
+                    .bias = plain ? floats(name + ".bias", {rows}) : Floats{}});
 }
 
 void Scanner::add_stack(const std::string& container, const Stack& stack, Stacking stacking) {
@@ -79,7 +84,8 @@ void Scanner::add_stack(const std::string& container, const Stack& stack, Stacki
     refuse(origin, "its {} experts make over {} matrices in all", stack.experts,
            kMostStackedMatrices);
   }
-  if (stacking != Stacking::kDown && stack.first.shape.rows % 2 != 0) {
+  const bool gated = stacking != Stacking::kDown && stacking != Stacking::kUp;
+  if (gated && stack.first.shape.rows % 2 != 0) {
     refuse(origin, "gate and up can't share an odd number of rows");
   }
   own(container);
@@ -89,20 +95,25 @@ void Scanner::add_stack(const std::string& container, const Stack& stack, Stacki
     module.scales.data += expert * stack.scale_bytes;
     module.bias.first = expert * module.shape.rows;
     for (Floats* scalar : {&module.global_scale, &module.input_scale}) {
-      if (scalar->tensor != nullptr && scalar->tensor->elements > 1) scalar->first = expert;
+      if (scalar->tensor != nullptr)
+        scalar->first = expert * (scalar->tensor->elements / stack.experts);
     }
     const std::string prefix = fmt::format("{}.{}.", container, expert);
-    if (stacking == Stacking::kDown) {
-      add(prefix + "down_proj", module);
+    if (!gated) {
+      add(prefix + (stacking == Stacking::kDown ? "down_proj" : "up_proj"), module);
     } else {
       const auto part = stacking == Stacking::kAlternating ? every_other_row : half_of_rows;
       add(prefix + "gate_proj", part(module, 0));
+      // [experts, 2] has a scale for the gate and one for the up.
+      const Tensor* scale = module.global_scale.tensor;
+      if (scale != nullptr && scale->elements == 2 * stack.experts) ++module.global_scale.first;
       add(prefix + "up_proj", part(module, 1));
     }
   }
 }
 
 void Scanner::check_stray(const Tensor& tensor) const {
+  if (allowed_.contains(&tensor)) return;
   for (std::string prefix = parent_of(tensor.name); !prefix.empty(); prefix = parent_of(prefix)) {
     if (owned_.contains(prefix)) {
       refuse(tensor, "this tensor is not understood, and ignoring it could change the result of {}",
@@ -153,10 +164,14 @@ std::optional<ExpertName> parse_expert_name(const std::string& module) {
   const std::string numbered = parent_of(module);
   ExpertName name{.container = parent_of(numbered)};
   if (name.container != "experts" && !name.container.ends_with(".experts")) return {};
-  const char* end = numbered.data() + numbered.size();
-  const auto parsed = std::from_chars(&numbered[name.container.size() + 1], end, name.expert);
-  if (parsed.ec != std::errc() || parsed.ptr != end || name.expert < 0) return {};
+  std::string number = numbered.substr(name.container.size() + 1);
   name.projection = module.substr(numbered.size() + 1);
+  if (number.ends_with("_proj") || number == "w1" || number == "w2" || number == "w3") {
+    std::swap(number, name.projection);
+  }
+  const char* end = number.data() + number.size();
+  const auto parsed = std::from_chars(number.data(), end, name.expert);
+  if (parsed.ec != std::errc() || parsed.ptr != end || name.expert < 0) return {};
   return name;
 }
 

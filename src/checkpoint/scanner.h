@@ -5,6 +5,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
 #include "format/weight.h"
 
@@ -38,14 +39,13 @@ struct Stack {
   int64_t scale_bytes = 0;
 };
 
-enum class Stacking { kDown, kGateThenUp, kAlternating };
+enum class Stacking { kDown, kUp, kGateThenUp, kAlternating };
 
 class Scanner {
  public:
-  Scanner(const Tensors& tensors, std::string model_type)
-      : tensors_(&tensors), model_type_(std::move(model_type)) {}
+  Scanner(const Tensors& tensors, const Config& config) : tensors_(&tensors), config_(&config) {}
 
-  const std::string& model_type() const { return model_type_; }
+  const Config& config() const { return *config_; }
   const Tensor* peek(const std::string& name) const { return tensors_->find(name); }
 
   // Accounts for a tensor that `owner` can't do without.
@@ -56,10 +56,14 @@ class Scanner {
   Floats need_floats(const Tensor& owner, const std::string& name,
                      std::initializer_list<int64_t> counts);
 
-  // Accounts for a tensor that has no bearing on a layer's result.
+  // Allows a tensor within an FP4 layer that has no bearing on its result. The engine may want it.
+  void allow(const std::string& name) { allowed_.insert(peek(name)); }
+
+  // Accounts for one that says nothing new.
   void ignore(const std::string& name) { claimed_.insert(peek(name)); }
 
   // The module `name`, from codes [N, K/2] and scales [N, K/block], with its bias if it has one.
+  // N may be several axes.
   Module& add_matrix(const std::string& name, const Tensor& codes, const Tensor& scales);
 
   // The modules `container`.{expert}.{gate_proj, up_proj or down_proj}.
@@ -74,14 +78,16 @@ class Scanner {
   void check_stray(const Tensor& tensor) const;
 
   std::map<std::string, Module> take_modules() { return std::move(modules_); }
+  std::unordered_set<const Tensor*> take_claimed() { return std::move(claimed_); }
 
  private:
   Module& add(const std::string& name, const Module& module);
 
   const Tensors* tensors_;
-  std::string model_type_;
+  const Config* config_;
   std::map<std::string, Module> modules_;
   std::unordered_set<const Tensor*> claimed_;
+  std::unordered_set<const Tensor*> allowed_;
   std::unordered_set<std::string> owned_;
 };
 
@@ -104,6 +110,7 @@ struct ExpertName {
   std::string projection;
 };
 
+// Of "x.experts.7.up_proj", or "x.experts.up_proj.7".
 std::optional<ExpertName> parse_expert_name(const std::string& module);
 
 }  // namespace anyfp4::core

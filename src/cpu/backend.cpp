@@ -1,116 +1,39 @@
-// The CPU backend. OpenMP shares out the work; each output has one writer and one order of
-// summation, so results don't depend on the number of threads.
+// The CPU backend: memory, packing and routing.
 
 #include "layer/backend.h"
 
 #include <algorithm>
 #include <cstring>
 #include <new>
-#include <numeric>
-#include <utility>
 
-#include "base/error.h"
-#include "cpu/panel.h"
+#include "cpu/parallel.h"
 #include "layer/route_token.h"
 
 namespace anyfp4::core {
 namespace {
 
-// Below this many multiplications or elements, waking threads costs more than it saves.
-constexpr int64_t kParallelWork = 1 << 16;
-
-constexpr int kTileTokens = kKernels.front().tokens;
-static_assert(kKernels.front().family == Family::kCpu);
-
 PackReport pack_matrix(const PackJob& job) {
-  const auto write =
-      job.shape.block == 16 ? write_row<PanelLayout, 16> : write_row<PanelLayout, 32>;
+  const WeightShape& shape = job.place.shape;
+  const auto write = shape.block == 16 ? write_row<PanelLayout, 16> : write_row<PanelLayout, 32>;
   int span = 0;
   int illegal_row = INT_MAX;
-#pragma omp parallel for reduction(max     \
-                                   : span) \
-    reduction(min                          \
-              : illegal_row) if (job.shape.rows * job.shape.columns > kParallelWork)
-  for (int row = 0; row < job.shape.rows; ++row) {
+  // clang-format off
+#pragma omp parallel for reduction(max : span) reduction(min : illegal_row) \
+    if (shape.rows * shape.columns > kParallelWork)
+  // clang-format on
+  for (int row = 0; row < shape.rows; ++row) {
     const RowScan scan = scan_row(job, row, 0, 1);
-    const RowShift shift = shift_of(job, scan);
     if (scan.illegal) illegal_row = std::min(illegal_row, row);
-    span = std::max(span, shift.span);
-    write(job, row, shift, 0, 1);
+    span = std::max(span, write(job, row, shift_of(job.place, scan), 0, 1));
   }
-  return {span, illegal_row};
+  return {.scale_span = span, .illegal_row = illegal_row};
 }
 
-float router_weight(const Routing& routing, int slot) {
-  return load_float(routing.weights, routing.weights_dtype, slot);
-}
-
-void finish_strip(const GemmStep& step, int expert, int first_row, int out_row, StripSums y) {
-  const Packed& weights = step.weights;
-  const int64_t first = weights.row_index(expert, first_row);
-  const float factor = step.weights_on_input ? router_weight(step.routing, step.slot(out_row)) : 1;
-  for (int r = 0; r < kStripRows; ++r) {
-    const float scale = weights.expert_scales != nullptr ? weights.expert_scales[expert]
-                                                         : weights.row_scales[first + r];
-    y[r] = y[r] * factor * scale + (weights.bias != nullptr ? weights.bias[first + r] : 0);
-  }
-  const int up_row = step.gated() ? gated_row(0, true) : 0;
-  const int column = step.gated() ? first_row / 2 : first_row;
-  const int count = std::min(kStripRows - up_row, step.outputs - column);
-  const Dtype stored = step.stage == Stage::kLinear ? step.dtype : Dtype::kFp32;
-  if (step.stage == Stage::kExpertsUp) {
-    step.activation.visit([&](auto activate) {
-      for (int r = 0; r < count; ++r) {
-        const int64_t index = int64_t{expert} * step.outputs + column + r;
-        const float scale = step.out_scale != nullptr ? step.out_scale[index] : 1;
-        y[r] = round_to(step.dtype, activate(y[r], y[r + up_row]) * scale);
-      }
-    });
-  }
-  for (int r = 0; r < count; ++r) {
-    store_float(step.out, stored, out_row * step.out_stride + column + r, y[r]);
-  }
-}
-
-// As multiply_strip(), for weights that are read in place. Their rows don't lie across SIMD lanes,
-// and the engines that have them run on GPUs, so this is a plain loop.
-void multiply_in_place(const Packed& weights, int expert, int first_row, int inputs,
-                       std::span<const float* const> x, StripSums* sums) {
-  using L = BlackwellLayout;
-  constexpr int kBlock = 16;
-  const Geometry geometry{weights.geometry.rows, weights.geometry.columns, kBlock};
-  std::fill_n(sums, x.size(), StripSums{});
-  for (int r = 0; r < kStripRows; ++r) {
-    const int row = weights.stored_row<L>(first_row + r);
-    for (int first = 0; first < inputs; first += kBlock) {
-      std::array<float, kBlock> codes{};
-      for (int i = 0; i < kBlock; ++i) {
-        codes[i] = e2m1_value(L::code(weights.expert_data(expert), geometry, row, first + i));
-      }
-      const float scale = stored_scale_value(
-          weights.scale_code, *weights.block_scale<L>(geometry, expert, row, first / kBlock));
-      for (size_t token = 0; token < x.size(); ++token) {
-        sums[token][r] +=
-            scale * std::inner_product(codes.begin(), codes.end(), x[token] + first, 0.0F);
-      }
-    }
-  }
-}
-
-void run_strips(const GemmStep& step, const TokenTile& tile, int first_row, int end_row) {
-  std::array<const float*, kTileTokens> x{};
-  for (int token = 0; token < tile.count; ++token) {
-    x[token] = static_cast<const float*>(step.x) + step.x_row(tile.first + token) * step.x_stride;
-  }
-  std::array<StripSums, kTileTokens> sums{};
-  const auto multiply = step.weights.layout == Layout::kPanel ? multiply_strip : multiply_in_place;
-  for (int row = first_row; row < end_row; row += kStripRows) {
-    multiply(step.weights, tile.expert, row, step.inputs, std::span(x).first(tile.count),
-             sums.data());
-    for (int token = 0; token < tile.count; ++token) {
-      finish_strip(step, tile.expert, row, tile.first + token, sums[token]);
-    }
-  }
+void unpack_matrix(const UnpackJob& job) {
+  const WeightShape& shape = job.place.shape;
+  const auto read = shape.block == 16 ? read_row<PanelLayout, 16> : read_row<PanelLayout, 32>;
+#pragma omp parallel for if (shape.rows * shape.columns > kParallelWork)
+  for (int row = 0; row < shape.rows; ++row) read(job, row, 0, 1);
 }
 
 struct LoneThread {
@@ -145,94 +68,17 @@ class CpuBackend final : public Backend {
     return reports;
   }
 
-  void prepare(const Packed& /*weights*/) const override {}
+  void unpack(std::span<const UnpackJob> jobs) const override {
+    std::for_each(jobs.begin(), jobs.end(), unpack_matrix);
+  }
 
-  void run(const RouteStep& step, const Queue& /*queue*/) const override {
+  void route(const RouteStep& step, const Queue& /*queue*/) const override {
 #pragma omp parallel for if (step.tokens * step.experts > kParallelWork / step.top_k)
     for (int64_t token = 0; token < step.tokens; ++token) {
       RouteCache cache{};
       route_token(step, token, LoneThread{}, cache, [&](int expert) {
         return load_float(step.logits, step.dtype, token * step.stride + expert);
       });
-    }
-  }
-
-  void run(const InputStep& step, const Queue& /*queue*/) const override {
-#pragma omp parallel for if (int64_t{step.tokens} * step.columns > kParallelWork)
-    for (int64_t token = 0; token < step.tokens; ++token) {
-      float* out = static_cast<float*>(step.out) + token * step.columns;
-      for (int column = 0; column < step.columns; ++column) {
-        const float x = load_float(step.x, step.dtype, token * step.x_stride + column);
-        out[column] = step.scale != nullptr ? round_to(step.dtype, x * step.scale[column]) : x;
-      }
-    }
-  }
-
-  void run(const SortStep& step, const Queue& /*queue*/) const override {
-    const Schedule& schedule = step.schedule;
-    std::fill_n(step.counters, step.routing.experts, 0);
-    for (int slot = 0; slot < schedule.slots; ++slot) {
-      if (const int expert = step.routing.expert_of(slot); expert >= 0) ++step.counters[expert];
-    }
-    // Each counter becomes its expert's first row.
-    Tally tally;
-    for (int expert = 0; expert < step.routing.experts; ++expert) {
-      const int count = std::exchange(step.counters[expert], tally.rows);
-      schedule.cut({expert, tally.rows, count}, schedule.tiles + tally.tiles);
-      tally.tiles += schedule.tiles_for(count);
-      tally.rows += count;
-    }
-    *schedule.tally = tally;
-    std::fill(schedule.tiles + tally.tiles, schedule.tiles + schedule.tile_count, TokenTile{});
-    for (int slot = 0; slot < schedule.slots; ++slot) {
-      const int expert = step.routing.expert_of(slot);
-      const int row = expert >= 0 ? step.counters[expert]++ : -1;
-      schedule.row_of_slot[slot] = row;
-      if (row >= 0) schedule.slot_of_row[row] = slot;
-    }
-  }
-
-  void run(const GemmStep& step, const Launch& launch, const Queue& /*queue*/) const override {
-    const int rows = launch.rows();
-    const int64_t row_blocks = ceil_div(step.rows(), rows);
-    const int64_t tasks = row_blocks * step.schedule.tile_count;
-    const double work = 1.0 * step.rows() * step.inputs * step.schedule.slots;
-#pragma omp parallel for schedule(dynamic) if (work > kParallelWork)
-    for (int64_t task = 0; task < tasks; ++task) {
-      const TokenTile tile = step.tile(static_cast<int>(task / row_blocks));
-      const int first_row = static_cast<int>(task % row_blocks) * rows;
-      if (tile.count > 0)
-        run_strips(step, tile, first_row, std::min(first_row + rows, step.rows()));
-    }
-  }
-
-  void run(const GemmStep& up, const GemmStep& down, const Launch& launch,
-           const Queue& queue) const override {
-    run(up, launch, queue);
-    run(down, launch, queue);
-  }
-
-  void run(const SumStep& step, const Queue& /*queue*/) const override {
-    constexpr int kColumns = 256;
-    const Routing& routing = step.routing;
-#pragma omp parallel for if (int64_t{step.tokens} * step.columns > kParallelWork)
-    for (int token = 0; token < step.tokens; ++token) {
-      for (int first = 0; first < step.columns; first += kColumns) {
-        const int count = std::min(kColumns, step.columns - first);
-        std::array<float, kColumns> total{};
-        for (int slot = token * routing.top_k; slot < (token + 1) * routing.top_k; ++slot) {
-          const int64_t row = step.row(slot);
-          if (row < 0) continue;
-          const float weight = step.weighted ? router_weight(routing, slot) : 1;
-          const float* partial =
-              static_cast<const float*>(step.partials) + row * step.columns + first;
-          for (int i = 0; i < count; ++i) total[i] += weight * partial[i];
-        }
-        for (int i = 0; i < count; ++i) {
-          store_float(step.out, step.dtype, token * step.out_stride + first + i,
-                      total[i] * step.scale);
-        }
-      }
     }
   }
 

@@ -1,32 +1,45 @@
-// Finds a kernel's code among what this build has. The planner never asks for what it lacks.
+// The entry points of the passes that families share, and what their launcher must know about them.
 #pragma once
 
-#include <vector>
-
+#include "layer/router.h"
 #include "layer/steps.h"
-#include "plan/device.h"
+#include "pack/fp8_order.h"
 
 namespace anyfp4::core {
 
-// Not for tcgen05. `with_sum` is for Stage::kExpertsDownAndSum.
-const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype,
-                      bool with_sum = false);
+// Takes a RouteStep. Blocks are (32, kRouteTokens).
+constexpr int kRouteTokens = 4;
+const void* route_entry(Dtype dtype);
 
-const void* quantize_entry_for(InputFormat format, int weight_block, Dtype dtype);
+// Takes an InputStep. One block to a token.
+constexpr int kInputThreads = 256;
+const void* input_entry(Dtype dtype);
 
-struct GroupedKernels {
-  const void* describe = nullptr;
-  const void* finish = nullptr;
-  const void* gemm = nullptr;  // on a twin, the stand-in
-  int shared_bytes = 0;
-  const char* (*launch)(const GroupedStep&, int sm_count, void* stream) = nullptr;
+// Takes a QuantizeStep. Blocks are (threads to a row, rows), at most kQuantizeThreads.
+constexpr int kQuantizeThreads = 512;
+constexpr int quantize_shared_bytes(InputFormat format) {
+  return (format == InputFormat::kFp8 ? kQuantizeThreads / 4 * (kFp8GroupColumns + 16) : 0) + 64;
+}
+const void* quantize_entry(Dtype dtype, int block);
+const void* quantize_blocks_entry(Dtype dtype, InputFormat format);
+
+// Both take a SortStep, in sort_blocks() blocks of whole warps, up to kSortThreads. If there are
+// several, they count first.
+constexpr int kSortThreads = 1024;
+const void* count_entry();
+const void* sort_entry();
+
+// Takes a SumStep. One block to sum_columns() columns of a token, tokens along x.
+constexpr int kSumThreads = 128;
+constexpr int sum_columns(Partials form) { return (form == Partials::kBf16 ? 8 : 4) * kSumThreads; }
+const void* sum_entry(Dtype dtype, Partials form);
+
+// One warp to a row.
+constexpr int kPackThreads = 128;
+struct PackEntries {
+  const void* pack;    // takes a PackJob, a PackReport* and the number of the job's first row
+  const void* unpack;  // takes an UnpackJob
 };
-
-GroupedKernels grouped_kernels(InputFormat format, Dtype dtype, const Device& device);
-
-// All that a kernel's GEMMs may launch, each with the most shared memory that it is given.
-std::vector<std::pair<const void*, int>> gemm_entries_for(const Kernel& kernel,
-                                                          const Packed& weights, Dtype dtype,
-                                                          const Device& device);
+PackEntries pack_entries(Layout layout, int block);
 
 }  // namespace anyfp4::core

@@ -5,6 +5,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/stages/elements.cuh"
 #include "cuda/stages/row_chunks.cuh"
+#include "pack/block_order.h"
 
 namespace anyfp4::core {
 namespace {

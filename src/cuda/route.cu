@@ -1,6 +1,6 @@
 // Routing from logits, with one warp to a token.
 
-#include "cuda/images.h"
+#include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
 #include "layer/route_token.h"

@@ -1,6 +1,6 @@
 // The passes over whole rows that stand before and after the GEMMs.
 
-#include "cuda/images.h"
+#include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/stages/elements.cuh"
 

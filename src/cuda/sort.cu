@@ -3,7 +3,7 @@
 // that no block waits for another. The order within an expert varies from run to run, and no result
 // depends on it.
 
-#include "cuda/images.h"
+#include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
 
 namespace anyfp4::core {

@@ -9,32 +9,48 @@
 
 namespace anyfp4::core {
 
-enum class ActivationKind { kSwiglu, kSwigluClamped, kGptOss, kGeglu, kSitu, kRelu2 };
+enum class ActivationKind { kSwiglu, kSwigluClamped, kGptOss, kGeglu, kSitu, kRelu2, kSwigluStep };
 
-// Four of the kinds are one formula, so kernels need no copy of themselves for each:
-//   g = min(gate, limit), u = clamp(up, -limit, limit)
+// Five of the kinds are one formula, so kernels need no copy of themselves for each:
+//   g = min(gate, gate_limit), u = clamp(up, -limit, limit)
 //   g * sigmoid(alpha * g + cubic * g^3) * (u + up_offset)
 struct Activation {
   ActivationKind kind = ActivationKind::kSwiglu;
   float alpha = 1;
   float cubic = 0;
   float limit = INFINITY;
+  float gate_limit = INFINITY;
   float up_offset = 0;
   float beta = 4;  // SiTU's two soft limits
   float linear_beta = 25;
 
   // With the constants of the published models.
-  static constexpr Activation of(ActivationKind kind) {
+  static Activation of(ActivationKind kind) {
     switch (kind) {
       case ActivationKind::kSwigluClamped:
-        return {.kind = kind, .limit = 10};
+        return Activation{.kind = kind}.limited_to(10);
       case ActivationKind::kGptOss:
-        return {.kind = kind, .alpha = 1.702F, .limit = 7, .up_offset = 1};
+        return Activation{.kind = kind, .alpha = 1.702F, .up_offset = 1}.limited_to(7);
+      case ActivationKind::kSwigluStep:
+        return Activation{.kind = kind}.limited_to(7);
       case ActivationKind::kGeglu:  // (1 + tanh z) / 2 = sigmoid(2 z), and 2 sqrt(2 / pi) = 1.596
         return {.kind = kind, .alpha = 1.5957691216F, .cubic = 1.5957691216F * 0.044715F};
       default:
         return {.kind = kind};
     }
+  }
+
+  // kSwigluStep limits silu(gate). That rises wherever it is positive, so it is enough to limit the
+  // gate, to the g that solves g = limit / sigmoid(g). Each turn at least halves the error.
+  Activation limited_to(float value) const {
+    Activation result = *this;
+    double g = value;
+    for (int turn = 0; kind == ActivationKind::kSwigluStep && turn < 40; ++turn) {
+      g = value * (1 + std::exp(-g));
+    }
+    result.limit = value;
+    result.gate_limit = static_cast<float>(g);
+    return result;
   }
 
   constexpr bool gated() const { return kind != ActivationKind::kRelu2; }
@@ -55,7 +71,7 @@ struct Activation {
       use([this](float gate, float up) { return gate * sigmoid(gate, alpha) * up; });
     } else {
       use([this](float gate, float up) {
-        const float g = at_most(gate, limit);
+        const float g = at_most(gate, gate_limit);
         const float u = at_least(at_most(up, limit), -limit);
         return g * sigmoid(g, alpha + cubic * g * g) * (u + up_offset);
       });

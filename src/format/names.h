@@ -23,7 +23,7 @@ constexpr auto names_of(Dtype) { return std::array{"bf16", "fp16", "fp32", "int3
 constexpr auto names_of(Layout) { return std::array{"tiled", "blackwell", "panel"}; }
 constexpr auto names_of(Scoring) { return std::array{"softmax", "sigmoid", "sqrt_softplus"}; }
 constexpr auto names_of(ActivationKind) {
-  return std::array{"swiglu", "swiglu_clamped", "gpt_oss", "geglu", "situ", "relu2"};
+  return std::array{"swiglu", "swiglu_clamped", "gpt_oss", "geglu", "situ", "relu2", "swiglu_step"};
 }
 
 template <typename Enum>

@@ -186,6 +186,8 @@ double reference_activation(const Activation& activation, double gate, double up
     case ActivationKind::kSwiglu:
     case ActivationKind::kSwigluClamped:
       return g * sigmoid(activation.alpha * g) * u;
+    case ActivationKind::kSwigluStep:
+      return std::min(gate * sigmoid(gate), limit) * u;
     case ActivationKind::kGptOss:
       return g * sigmoid(activation.alpha * g) * (u + 1);
     case ActivationKind::kGeglu:

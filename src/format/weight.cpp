@@ -74,13 +74,17 @@ int64_t LayerSpec::outputs() const {
   return rows;
 }
 
+// Its reciprocal must be a normal number too.
+float usable_scale(std::optional<float> scale) {
+  return scale >= 0x1p-126F && scale <= 0x1p126F ? *scale : 0;
+}
+
 float static_scale(std::span<const Weight> parts, InputFormat input) {
   float scale = 0;
   for (const Weight& part : parts) {
     for (const Matrix& matrix : part.experts) {
-      const float own = input == InputFormat::kFp8 ? matrix.input_scale_fp8 : matrix.input_scale;
-      // Its reciprocal must be a normal number too.
-      if (own >= 0x1p-126F && own <= 0x1p126F) scale = std::max(scale, own);
+      const bool fp8 = input == InputFormat::kFp8;
+      scale = std::max(scale, usable_scale(fp8 ? matrix.input_scale_fp8 : matrix.input_scale));
     }
   }
   return scale;

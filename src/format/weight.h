@@ -16,7 +16,8 @@ namespace anyfp4::core {
 constexpr int64_t kMaxDimension = int64_t{1} << 30;
 constexpr int64_t kMaxExperts = int64_t{1} << 20;
 
-// Two strides let checkpoints that interleave or transpose their experts be read in place.
+// Two strides let checkpoints that interleave or transpose their experts be read in place. Where
+// they do both, neither is 1.
 struct ByteMatrix {
   const uint8_t* data = nullptr;
   int64_t row_stride = 0;
@@ -34,8 +35,8 @@ struct Matrix {
   ByteMatrix scales;  // [rows, columns / block]
   float global_scale = 1;
   // Static activation scales, as found: calibration leaves some absent, zero or subnormal.
-  float input_scale = 0;
-  float input_scale_fp8 = 0;
+  std::optional<float> input_scale;
+  std::optional<float> input_scale_fp8;
   std::vector<float> pre_quant_scale;  // [columns], or empty
   std::vector<float> bias;             // [rows], or empty
 };
@@ -73,6 +74,9 @@ struct LayerSpec {
   int64_t inputs() const { return parts.front().shape.columns; }
   int64_t outputs() const;
 };
+
+// 0 for a static scale that can't be used.
+float usable_scale(std::optional<float> scale);
 
 // The one static scale for an input that these weights share: the largest that calibration gave any
 // of them, or 0 if it gave none.

@@ -59,7 +59,7 @@ Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const
 Comparison Benchmark::check(const Plan& plan) {
   trial_.poison();
   copies_.front().run(trial_.call(), plan);
-  return compare(reference_.at(plan.arithmetic()), trial_.output(reference_.sample()));
+  return compare(reference_.at(plan.arithmetic), trial_.output(reference_.sample()));
 }
 
 double Benchmark::time_us(const Plan& plan, bool dependent_launch, double budget_us) const {

@@ -9,8 +9,8 @@ Survey survey(const std::string& device, double seconds) {
   const Job look = [&] {
     const Device& own = find_backend(device).device();
     Report kernels = Report::array();
-    for (const Kernel& kernel : kKernels) {
-      if (device_refusal(kernel, own) == nullptr) kernels.push_back(index_of(kernel));
+    for (const Kernel& kernel : all_kernels()) {
+      if (device_refusal(kernel, own) == nullptr) kernels.push_back(kernel.index);
     }
     return Report{{"profile", describe(Profile{key_of(own)})}, {"kernels", kernels}};
   };
@@ -22,9 +22,9 @@ Survey survey(const std::string& device, double seconds) {
   Survey result{read_profile(outcome.result["profile"]).key};
   const auto workbench = std::make_shared<std::optional<Workbench>>();  // each child makes its own
   for (const size_t index : outcome.result["kernels"]) {
-    result.candidates.push_back({kKernels.at(index).name, [=] {
+    result.candidates.push_back({all_kernels().at(index).name, [=] {
                                    if (!*workbench) workbench->emplace(find_backend(device));
-                                   return (*workbench)->examine(kKernels.at(index));
+                                   return (*workbench)->examine(all_kernels().at(index));
                                  }});
   }
   return result;

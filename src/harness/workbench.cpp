@@ -1,7 +1,7 @@
 #include "harness/workbench.h"
 
+#include "format/block_scaled.h"
 #include "format/names.h"
-#include "plan/cost.h"
 
 namespace anyfp4::core {
 namespace {
@@ -9,10 +9,11 @@ namespace {
 constexpr int64_t kTopK = 4;
 constexpr int64_t kLargeExperts = 32;
 constexpr int64_t kComparedTokens = 40;
+constexpr int kMostDecodeTokens = 8;  // Smaller tiles are never chosen for a long batch.
 constexpr double kTimingBudgetUs = 10000;
 
 std::vector<Format> formats_of(const Kernel& kernel) {
-  if (kernel.is_native()) return {weight_format(kernel.input)};
+  if (is_block_scaled(kernel.input)) return {weight_format(kernel.input)};
   return {Format::kNvfp4, Format::kMxfp4};
 }
 
@@ -67,54 +68,56 @@ Workbench::Batch& Workbench::batch(Subject& subject, int64_t tokens, Dtype dtype
 void Workbench::verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype) {
   const Layer& layer = subject.copies.front();
   const Problem problem = layer.problem(tokens, kTopK, dtype);
-  const Plan plan = select_plan(problem, backend_->device(), kernel.name);
+  const Plan plan = forced_plan(kernel, problem, backend_->device());
   Batch& own = batch(subject, tokens, dtype);
   if (!own.reference) own.reference.emplace(subject.spec, own.inputs, kComparedTokens);
   const Trial trial(layer, own.inputs);
   layer.run(trial.call(), plan);
-  require_match(
-      compare(own.reference->at(plan.arithmetic()), trial.output(own.reference->sample())),
-      problem);
+  require_match(compare(own.reference->at(plan.arithmetic), trial.output(own.reference->sample())),
+                problem);
 }
 
 Timing Workbench::time(const Kernel& kernel, Subject& subject, int64_t tokens) {
   const Problem problem = subject.copies.front().problem(tokens, kTopK, Dtype::kBf16);
-  const Plan plan = select_plan(problem, backend_->device(), kernel.name);
+  const Plan plan = forced_plan(kernel, problem, backend_->device());
   Batch& own = batch(subject, tokens, Dtype::kBf16);
   if (!own.benchmark) own.benchmark.emplace(subject.copies, subject.spec, own.inputs);
   require_match(own.benchmark->check(plan), problem);
-  const Load load = expected_load(problem, plan.tile_tokens);
-  return {tokens, load.slots / load.experts, own.benchmark->flops(),
+  return {tokens, plan.load.slots / plan.load.experts, own.benchmark->flops(),
           own.benchmark->time_us(plan, true, kTimingBudgetUs), plan.estimated_us};
 }
 
 std::vector<Timing> Workbench::examine(const Kernel& kernel) {
   const std::vector<Format> formats = formats_of(kernel);
   const std::vector<Layout> layouts = layouts_of(kernel, backend_->device());
-  const bool per_slot = kernel.family == Family::kPerSlot;
+  const Traits traits = traits_of(kernel);
+  const bool untiled = kernel.tokens == 1;
   for (const Format format : formats) {
     for (const Layout layout : layouts) {
       for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
         // Few enough for an MoE to go without its sort, and more than the widest tile.
-        for (const int64_t tokens : {per_slot ? 1 : 3, per_slot ? 2 : 523}) {
-          verify(kernel, subject(Shape::kSmallMoe, format, layout), tokens, dtype);
-          if (kernel.is_for_moe()) continue;
-          verify(kernel, subject(Shape::kSmallLinear, format, layout), tokens, dtype);
+        for (const int64_t tokens : {untiled ? 1 : 3, untiled ? 2 : 523}) {
+          if (traits.serves != Serves::kLinearOnly) {
+            verify(kernel, subject(Shape::kSmallMoe, format, layout), tokens, dtype);
+          }
+          if (traits.serves != Serves::kMoeOnly) {
+            verify(kernel, subject(Shape::kSmallLinear, format, layout), tokens, dtype);
+          }
         }
       }
     }
   }
-  if (kernel.family == Family::kCpu || kernel.family == Family::kScalar) return {};
+  if (traits.last_resort) return {};
   // A twin's time says nothing of the GPU that it stands in for, and would be minutes.
-  if (kernel.is_native() && backend_->device().is_twin) return {};
+  if (needs_admission(kernel) && backend_->device().is_twin) return {};
 
   // One tile to an expert is bound by memory, and many by arithmetic.
-  Subject& large = subject(kernel.is_for_moe() ? Shape::kLargeMoe : Shape::kLargeLinear,
-                           formats.front(), layouts.front());
-  const int64_t few =
-      kernel.family == Family::kExperts ? kernel.tokens / 2 * kLargeExperts / kTopK : kernel.tokens;
+  const bool moe = traits.serves == Serves::kMoeOnly;
+  Subject& large =
+      subject(moe ? Shape::kLargeMoe : Shape::kLargeLinear, formats.front(), layouts.front());
+  const int64_t few = moe && !untiled ? kernel.tokens / 2 * kLargeExperts / kTopK : kernel.tokens;
   std::vector timings = {time(kernel, large, few)};
-  if (!per_slot && kernel.family != Family::kDecode) timings.push_back(time(kernel, large, 4096));
+  if (kernel.tokens > kMostDecodeTokens) timings.push_back(time(kernel, large, 4096));
   return timings;
 }
 

@@ -6,24 +6,6 @@
 #include "plan/profile.h"
 
 namespace anyfp4::core {
-namespace {
-
-[[noreturn]] void no_such_step(const Backend& backend) {
-  fail(ANYFP4_INTERNAL_ERROR, "no kernel on {} takes quantized activations", backend.name());
-}
-
-}  // namespace
-
-void Backend::run(const QuantizeStep& /*step*/, const Queue& /*queue*/) const {
-  no_such_step(*this);
-}
-void Backend::run(const DescribeStep& /*step*/, const Queue& /*queue*/) const {
-  no_such_step(*this);
-}
-void Backend::run(const GroupedStep& /*step*/, const Queue& /*queue*/) const {
-  no_such_step(*this);
-}
-void Backend::run(const FinishStep& /*step*/, const Queue& /*queue*/) const { no_such_step(*this); }
 
 std::shared_ptr<const Device> Backend::tuned_device() const {
   std::error_code no_profile;

@@ -9,10 +9,8 @@
 #include <vector>
 
 #include "layer/router.h"
-#include "layer/steps.h"
-#include "pack/pack_row.h"
+#include "pack/unpack_row.h"
 #include "plan/device.h"
-#include "plan/kernels.h"
 
 namespace anyfp4::core {
 
@@ -37,28 +35,20 @@ class Backend {
   virtual const std::string& name() const = 0;  // "cpu" or "cuda:N"
   virtual int index() const { return 0; }       // that N
 
-  // These four have finished when they return. Either side of a copy may be host memory.
+  // These five have finished when they return. Either side of a copy may be host memory, and
+  // so may a job's arrays. Jobs that go together have one shape.
   virtual Memory allocate(size_t bytes) const = 0;
   virtual void fill(void* to, uint8_t value, size_t bytes) const = 0;
   virtual void copy(void* to, const void* from, size_t bytes) const = 0;
   virtual std::vector<PackReport> pack(std::span<const PackJob> jobs) const = 0;
+  virtual void unpack(std::span<const UnpackJob> jobs) const = 0;
 
-  // Does now whatever a first call on such weights would otherwise have to do.
-  virtual void prepare(const Packed& weights) const = 0;
+  virtual void route(const RouteStep& step, const Queue& queue) const = 0;
 
-  virtual void run(const RouteStep& step, const Queue& queue) const = 0;
-  virtual void run(const InputStep& step, const Queue& queue) const = 0;
-  virtual void run(const SortStep& step, const Queue& queue) const = 0;
-  virtual void run(const GemmStep& step, const Launch& launch, const Queue& queue) const = 0;
-  virtual void run(const GemmStep& up, const GemmStep& down, const Launch& launch,
-                   const Queue& queue) const = 0;
-  virtual void run(const SumStep& step, const Queue& queue) const = 0;
-
-  // Only GPU kernels have these steps.
-  virtual void run(const QuantizeStep& step, const Queue& queue) const;
-  virtual void run(const DescribeStep& step, const Queue& queue) const;
-  virtual void run(const GroupedStep& step, const Queue& queue) const;
-  virtual void run(const FinishStep& step, const Queue& queue) const;
+  // A GPU kernel is loaded on first use, which can wait for running work. This does it now, and
+  // allows it that much dynamic shared memory.
+  virtual void load(const void* /*entry*/, int /*shared_bytes*/) const {}
+  virtual bool has_dependent_launch() const { return false; }
 
  private:
   mutable std::mutex mutex_;

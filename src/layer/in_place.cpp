@@ -1,11 +1,11 @@
 #include "layer/in_place.h"
 
 #include "layer/arrays.h"
+#include "layer/storage.h"
 
 namespace anyfp4::core {
 
-Projection in_place_projection(const Backend& backend, int64_t rows, int64_t columns,
-                               int64_t experts, bool gated) {
+Projection in_place_projection(int64_t rows, int64_t columns, int64_t experts, bool gated) {
   WeightShape shape{Format::kNvfp4, 16, rows, columns};
   validate(shape, "weights in place");
   // Kernels copy whole tiles, and there is no padding to copy.
@@ -23,7 +23,6 @@ Projection in_place_projection(const Backend& backend, int64_t rows, int64_t col
                       .expert_scale_bytes = round_up(shape.rows, BlackwellLayout::kRowMultiple) *
                                             (columns / shape.block),
                       .up_then_gate = gated};
-  backend.prepare(packed);
   return {.packed = packed, .shape = shape};
 }
 

@@ -21,10 +21,8 @@ struct InPlaceWeight {
   const float* global_scale = nullptr;
 };
 
-// It owns no memory, and points at none. `rows` are those of the gate and of the up, if it is
-// gated.
-Projection in_place_projection(const Backend& backend, int64_t rows, int64_t columns,
-                               int64_t experts, bool gated);
+// It points at nothing yet. `rows` are those of the gate and of the up, if it is gated.
+Projection in_place_projection(int64_t rows, int64_t columns, int64_t experts, bool gated);
 
 void validate(const InPlaceWeight& weight, const char* name);
 

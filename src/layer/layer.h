@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "layer/in_place.h"
-#include "layer/projection.h"
-#include "layer/workspace.h"
+#include "layer/launcher.h"
+#include "layer/storage.h"
 #include "plan/planner.h"
 
 namespace anyfp4::core {
@@ -29,14 +29,21 @@ struct Call {
 
 class Layer {
  public:
-  Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout = {});
+  Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout = {},
+        const Allocator& allocate = {});
   Layer(const InPlaceSpec& spec, const Backend& backend);
+
+  // The same layer on other copies of its arrays or, with none, on the same ones as they are now.
+  Layer rebound(std::span<void* const> arrays) const;
 
   const Backend& backend() const { return *backend_; }
   const Device& device() const { return *device_; }  // as tuned when the layer was made
   int64_t inputs() const { return problem_.first.columns; }
   int64_t outputs() const { return problem_.is_moe() ? problem_.down.rows : problem_.first.rows; }
-  size_t packed_bytes() const { return first_.bytes + down_.bytes; }
+  const MoeOptions& moe_options() const { return moe_; }
+  size_t workspace_limit() const { return workspace_limit_ != SIZE_MAX ? workspace_limit_ : 0; }
+  const Storage& storage() const { return storage_; }  // empty if it reads its weights in place
+  size_t packed_bytes() const { return storage_.bytes(); }
 
   Problem problem(int64_t tokens, int64_t top_k, Dtype dtype) const;
   size_t workspace_bytes(int64_t tokens, int64_t top_k) const;
@@ -50,16 +57,18 @@ class Layer {
  private:
   Layer(const Backend& backend, const MoeOptions& moe, size_t workspace_limit);
 
+  void adopt(Storage storage);
+  void prepare() const;
   void suggest_tuning() const;
   void validate_weights(const Call& call) const;
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
-  WorkspaceLayout layout_of(const Problem& batch) const;
-  void run_piece(const Call& call, const Plan& plan) const;
+  Work work_of(const Call& call) const;
 
   const Backend* backend_;
   std::shared_ptr<const Device> device_;
   MoeOptions moe_;
   size_t workspace_limit_;
+  Storage storage_;
   Projection first_;
   Projection down_;
   Problem problem_;

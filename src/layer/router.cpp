@@ -44,7 +44,7 @@ void validate(const RouteStep& step) {
 void route(RouteStep step, const Backend& backend, const Queue& queue) {
   validate(step);
   if (step.stride == 0) step.stride = step.experts;
-  if (step.tokens > 0) backend.run(step, queue);
+  if (step.tokens > 0) backend.route(step, queue);
 }
 
 }  // namespace anyfp4::core

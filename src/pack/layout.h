@@ -79,6 +79,16 @@ struct TiledLayout {
     }
     *reinterpret_cast<Chunk*>(base + chunk_offset(g, row, chunk)) = words;
   }
+
+  ANYFP4_HOST_DEVICE static Chunk load(const uint8_t* base, Geometry g, int row, int chunk) {
+    const Chunk words = *reinterpret_cast<const Chunk*>(base + chunk_offset(g, row, chunk));
+    Chunk codes{};
+    for (int column = 0; column < kChunkColumns; ++column) {
+      const int nibble = nibble_of(column);
+      codes[column / 8] |= (words[nibble / 8] >> nibble % 8 * 4 & 15) << column % 8 * 4;
+    }
+    return codes;
+  }
 };
 
 // What Blackwell's block-scaled MMAs dictate: plain rows of nibbles, and after them the scales in
@@ -108,6 +118,10 @@ struct BlackwellLayout {
 
   ANYFP4_HOST_DEVICE static void store(uint8_t* base, Geometry g, int row, int chunk, Chunk codes) {
     *reinterpret_cast<Chunk*>(base + chunk_offset(g, row, chunk)) = codes;
+  }
+
+  ANYFP4_HOST_DEVICE static Chunk load(const uint8_t* base, Geometry g, int row, int chunk) {
+    return *reinterpret_cast<const Chunk*>(base + chunk_offset(g, row, chunk));
   }
 };
 
@@ -142,6 +156,16 @@ struct PanelLayout {
       *reinterpret_cast<uint16_t*>(first + byte_offset(g, 0, column)) =
           static_cast<uint16_t>(codes[column / 8] >> column % 8 * 4);
     }
+  }
+
+  ANYFP4_HOST_DEVICE static Chunk load(const uint8_t* base, Geometry g, int row, int chunk) {
+    const uint8_t* first = base + byte_offset(g, row, chunk * kChunkColumns);
+    Chunk codes{};
+    for (int column = 0; column < kChunkColumns; column += 4) {
+      const uint32_t four = *reinterpret_cast<const uint16_t*>(first + byte_offset(g, 0, column));
+      codes[column / 8] |= four << column % 8 * 4;
+    }
+    return codes;
   }
 };
 

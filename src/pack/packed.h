@@ -14,8 +14,8 @@ namespace anyfp4::core {
 enum class ScaleCode {
   // NVFP4, as given.
   kE4M3,
-  // NVFP4, with the unused sign bit spent on a fifth exponent bit (bias 22). No subnormals remain,
-  // so a shift turns the byte into a BF16 or FP16. A block of scale zero has its codes zeroed.
+  // NVFP4, with the unused sign bit spent on a fifth exponent bit. No subnormals remain, so a shift
+  // and an addition turn the byte into a BF16 or FP16.
   kE5M3,
   // MXFP4.
   kE8M0,
@@ -27,18 +27,35 @@ constexpr ScaleCode scale_code(Format format, Layout layout) {
 }
 
 // The exponent field of that largest scale: it lies between 256 and 480, or is 1.
-constexpr int top_exponent(ScaleCode code) { return code == ScaleCode::kE5M3 ? 30 : 127; }
+constexpr int top_exponent(ScaleCode code) { return code == ScaleCode::kE5M3 ? 29 : 127; }
 
-constexpr uint32_t kE5M3ToFp32 = (127U - 22) << 23;
+constexpr uint32_t kE5M3Bias = 21;
+constexpr uint32_t kE5M3OverE4M3 = (kE5M3Bias - 7) << 3;  // of the bytes of one normal number
+
+// Decoders add to the exponent until 29 becomes their format's largest. An exponent of 31 then
+// carries into the sign and leaves zeros behind, so this byte is a scale of zero at no cost.
+constexpr uint32_t kE5M3Zero = 31 << 3;
+constexpr uint32_t kE5M3ToTopOfFp32 = (254U - 29) << 23;
+constexpr float kE5M3FromTopOfFp32 = 0x1p-119F;
 
 ANYFP4_HOST_DEVICE inline float stored_scale_value(ScaleCode code, uint32_t byte) {
-  if (code == ScaleCode::kE5M3) return std::bit_cast<float>((byte << 20) + kE5M3ToFp32);
+  if (code == ScaleCode::kE5M3) {
+    return std::bit_cast<float>((byte << 20) + kE5M3ToTopOfFp32) * kE5M3FromTopOfFp32;
+  }
   return scale_value(code == ScaleCode::kE8M0 ? Format::kMxfp4 : Format::kNvfp4, byte);
 }
 
 // A layer's *scale span* is the most by which the exponents of a row's shifted scales differ.
 // This value stands for a row whose scales had to be left as they were.
 constexpr int kUnboundedSpan = 255;
+
+// The widest span whose weights the 16-bit kernels hold. FP16's subnormals end 24 binades down.
+// BF16 reaches further, but its products must also stay clear of FP32's subnormals, as must those
+// of the block-scaled MMAs.
+constexpr int kWidestFp16Span = 24;
+constexpr int kWidestBf16Span = 64;
+// Up to here MXFP4 weights are normal FP8 numbers, and NVFP4's lose at most one more bit.
+constexpr int kWidestFp8Span = 11;
 
 struct Packed {
   uint8_t* data = nullptr;      // [experts, expert_bytes]

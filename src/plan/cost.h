@@ -1,56 +1,32 @@
-// A model of how long a GPU kernel takes, from shapes alone.
+// The parts of a layer's time that all families share. Estimates come from shapes alone.
 #pragma once
 
 #include <cmath>
 
 #include "plan/device.h"
-#include "plan/kernels.h"
-#include "plan/problem.h"
+#include "plan/fitted.h"
+#include "plan/plan.h"
 
 namespace anyfp4::core {
 
-// What a problem's routing is expected to give, if it is uniform.
-struct Load {
-  int tile_tokens = 0;
-  double slots = 0;
-  double experts = 0;  // that have a token
-  double tiles = 0;
-  double input_rows = 0;
-  bool gathered = false;
-};
-
-Load expected_load(const Problem& problem, int tile_tokens);
+// Of a small kernel that overlaps the one before it.
+double launch_us();
 
 // Two limits at once. The 4-norm is close to the larger, but counts one that is nearly as large.
 inline double overlapped(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
-double estimate_us(const Launch& launch, const WeightShape& shape, const Load& load,
-                   const Device& device);
-
-// An MoE's sum, with the writing of its rows.
-double estimate_sum_us(const Kernel& kernel, const Problem& problem, const Load& load,
-                       const Device& device);
-
-// A whole layer.
-double estimate_per_slot_us(const Problem& problem, const Device& device);
-
-// The parts of estimate_us(). Each kernel's includes quantizing its input, if it does.
+// Nothing for a kernel that takes its input as it is.
 double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, const Load& load,
                             const Device& device);
-double estimate_tcgen05_us(const Launch& launch, const WeightShape& shape, const Load& load,
-                           const Device& device);
-double estimate_experts_us(const Launch& launch, const WeightShape& shape, const Load& load,
-                           const Device& device);
-double estimate_wgmma_us(const Launch& launch, const WeightShape& shape, const Load& load,
-                         const Device& device);
 
-// Shared memory to ask for beyond need, so that the blocks spread evenly over the SMs.
-int spare_shared_bytes(const Launch& launch, const WeightShape& shape, const Load& load,
-                       const Device& device);
+// One GEMM, with the quantizing of its input.
+using GemmEstimate = double (*)(const Launch& launch, const WeightShape& shape, const Load& load,
+                                const Device& device);
 
-// The least shared memory for a block with which an SM takes no more than `blocks` of them.
-int shared_bytes_to_admit(int blocks, const Device& device);
+// A whole layer: its GEMMs and, for an MoE, the sort and the weighted sum.
+double estimate_passes_us(const Plan& plan, const Problem& problem, const Device& device,
+                          GemmEstimate gemm_us);
 
 }  // namespace anyfp4::core

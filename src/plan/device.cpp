@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "plan/family.h"
 
 namespace anyfp4::core {
 namespace {
@@ -83,9 +84,9 @@ Device describe_gpu(int capability) {
 }
 
 Device after_tune(Device device) {
-  for (const Kernel& kernel : kKernels) {
-    Verdict& verdict = device.tuning[index_of(kernel)].verdict;
-    if (kernel.is_native() && verdict == Verdict::kUntested) verdict = Verdict::kPassed;
+  for (const Kernel& kernel : all_kernels()) {
+    Verdict& verdict = device.tuning[kernel].verdict;
+    if (needs_admission(kernel) && verdict == Verdict::kUntested) verdict = Verdict::kPassed;
   }
   return device;
 }

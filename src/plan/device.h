@@ -47,7 +47,7 @@ Device describe_gpu(int capability, std::string_view built_images, bool has_cutl
 // The same for this build.
 Device describe_gpu(int capability);
 
-// As it will be once `anyfp4 tune` has passed each native kernel that it hasn't tried.
+// As it will be once `anyfp4 tune` has passed each kernel that awaits admission.
 Device after_tune(Device device);
 
 // "sm_120", "120", "12.0" or "cpu".

@@ -9,15 +9,15 @@ Report describe(const Launch& launch, int tile_tokens) {
   return {{"tile_rows", launch.rows()},
           {"tile_tokens", tile_tokens},
           {"k_splits", launch.k_warps * launch.k_blocks},
-          {"shared_bytes", shared_bytes(launch, tile_tokens) + launch.spare_shared_bytes}};
+          {"shared_bytes", launch.shared_bytes}};
 }
 
 std::string why_not(const Kernel& kernel, const Problem& problem, const Device& device,
-                    const Plan& chosen, bool forced) {
+                    const Plan& chosen, std::string_view forced) {
   if (const char* reason = refusal(kernel, problem, device)) return reason;
-  if (forced) return "another kernel was asked for";
+  if (!forced.empty() && forced != kernel.name) return "another kernel was asked for";
   if (const char* reason = drawback(kernel, problem, device)) {
-    const bool dropped = device.tuning[index_of(kernel)].verdict == Verdict::kDropped;
+    const bool dropped = device.tuning[kernel].verdict == Verdict::kDropped;
     return fmt::format("{}{}", dropped ? "`anyfp4 tune` dropped it: " : "", reason);
   }
   const Plan plan = plan_for(kernel, problem, device);
@@ -37,22 +37,23 @@ std::string why_more_bits(const Plan& plan, const Problem& problem, const Device
   std::string reason = "there is no kernel with fewer for this device";
   Device with_cutlass = device;
   with_cutlass.has_cutlass = true;
-  for (const Kernel& kernel : kKernels) {
+  for (const Kernel& kernel : all_kernels()) {
     Problem suited = problem;
-    suited.layout = kernel.is_native() ? Layout::kBlackwell : Layout::kTiled;
+    suited.layout = traits_of(kernel).only_layout.value_or(Layout::kTiled);
     suited.scale_span = 0;
     if (kernel.precision() <= plan.precision() ||
         refusal(kernel, suited, with_cutlass) != nullptr) {
       continue;
     }
-    const Verdict verdict = device.tuning[index_of(kernel)].verdict;
+    const Verdict verdict = device.tuning[kernel].verdict;
     if (refusal(kernel, problem, device) == nullptr && verdict != Verdict::kDropped &&
-        (verdict == Verdict::kPassed || !kernel.is_native())) {
+        lean_drawback(kernel, problem, device) == nullptr &&
+        (verdict == Verdict::kPassed || !needs_admission(kernel))) {
       return "that is estimated to be faster, or nearly as fast, at this size";
     }
-    reason = kernel.is_native() && awaits_admission(problem, device)
+    reason = needs_admission(kernel) && awaits_admission(problem, device)
                  ? "the native kernels await admission by `anyfp4 tune`"
-                 : why_not(kernel, problem, device, plan, false);
+                 : why_not(kernel, problem, device, plan, {});
   }
   return reason;
 }
@@ -61,13 +62,13 @@ Report notes_on(const Plan& plan, const Problem& problem, const Device& device, 
   Report notes = Report::array();
   if (plan.precision() != problem.precision) {
     notes.push_back(fmt::format("{} is allowed, but runs at {} bits: {}",
-                                name_of(problem.precision), bits_of(plan.arithmetic().input),
+                                name_of(problem.precision), bits_of(plan.arithmetic.input),
                                 why_more_bits(plan, problem, device, forced)));
   }
-  if (plan.first.kernel->is_fp8() && problem.first.format == Format::kNvfp4) {
+  if (plan.kernel().is_fp8() && problem.first.format == Format::kNvfp4) {
     notes.push_back("NVFP4 weights, code x block scale, are rounded to FP8");
   }
-  if (problem.is_moe() && has_bf16_partials(plan.arithmetic(), problem.dtype)) {
+  if (problem.is_moe() && has_bf16_partials(plan.arithmetic, problem.dtype)) {
     notes.push_back("each expert's output is rounded to BF16 before the weighted sum");
   }
   if (!device.image_is_built) {
@@ -80,23 +81,23 @@ Report notes_on(const Plan& plan, const Problem& problem, const Device& device, 
 
 Plan plan_after_tune(Problem problem, const Device& device) {
   if (!awaits_admission(problem, device)) return select_plan(problem, device);
-  problem.layout = Layout::kBlackwell;
-  return select_plan(problem, after_tune(device));
+  const Device tuned = after_tune(device);
+  problem.layout = default_layout(problem, tuned);
+  return select_plan(problem, tuned);
 }
 
 Report explain(const Problem& problem, const Device& device, std::string_view forced) {
   const Plan plan = select_plan(problem, device, forced);
-  Report gemms = Report::array({describe(plan.first, plan.tile_tokens)});
-  if (problem.is_moe()) gemms.push_back(describe(plan.down, plan.tile_tokens));
+  Report gemms = Report::array({describe(plan.first, plan.load.tile_tokens)});
+  if (problem.is_moe()) gemms.push_back(describe(plan.down, plan.load.tile_tokens));
 
   Report rejected = Report::object();
-  for (const Kernel& kernel : kKernels) {
-    if (&kernel == plan.first.kernel || (kernel.family == Family::kCpu) == device.is_gpu())
-      continue;
-    rejected[kernel.name] = why_not(kernel, problem, device, plan, !forced.empty());
+  for (const Kernel& kernel : all_kernels()) {
+    if (&kernel == &plan.kernel() || traits_of(kernel).on_gpu != device.is_gpu()) continue;
+    rejected[kernel.name] = why_not(kernel, problem, device, plan, forced);
   }
   return {{"tokens", problem.tokens},
-          {"kernel", plan.first.kernel->name},
+          {"kernel", plan.kernel().name},
           {"precision", name_of(plan.precision())},
           {"allowed_precision", name_of(problem.precision)},
           {"device", device.name},
@@ -106,7 +107,7 @@ Report explain(const Problem& problem, const Device& device, std::string_view fo
           {"notes", notes_on(plan, problem, device, !forced.empty())},
           {"rejected", rejected},
           {"kernel_after_tune",
-           (forced.empty() ? plan_after_tune(problem, device) : plan).first.kernel->name}};
+           (forced.empty() ? plan_after_tune(problem, device) : plan).kernel().name}};
 }
 
 }  // namespace anyfp4::core

@@ -15,8 +15,10 @@ struct Problem {
   WeightShape down;     // MoE only
   int64_t experts = 0;  // 0 for a linear layer
   Layout layout = Layout::kTiled;
-  bool in_place = false;  // the weights are the caller's arrays, which have no padding
-  int scale_span = 0;     // see pack/packed.h
+  bool in_place = false;      // the weights are the caller's arrays, which have no padding
+  bool scales_input = false;  // by a pre_quant_scale
+  int scale_span = 0;         // see pack/packed.h
+  int lean = 0;               // see pack/lean.h
   Precision precision = Precision::kA16;
 
   int64_t tokens = 0;

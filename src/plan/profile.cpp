@@ -9,6 +9,7 @@
 #include "base/output_file.h"
 #include "base/paths.h"
 #include "base/warn.h"
+#include "plan/family.h"
 
 namespace anyfp4::core {
 namespace {
@@ -34,6 +35,10 @@ std::string prefix_of(const ProfileKey& key) {
   return fmt::format("{}_{}_", file_name_of(key.gpu), key.sm_count);
 }
 
+std::string prefix_with_driver(const ProfileKey& key) {
+  return fmt::format("{}{}_", prefix_of(key), file_name_of(key.driver));
+}
+
 // Text from a profile ends up on terminals.
 std::string plain(std::string text) {
   std::replace_if(
@@ -47,12 +52,25 @@ double read_positive(const Report& json, const char* name) {
   return value;
 }
 
-bool has_other_profile(const fs::path& folder, const ProfileKey& key) {
+// Empty if there is none.
+fs::path newest_profile(const fs::path& folder, const std::string& prefix) {
   std::error_code no_folder;
-  const fs::directory_iterator files(folder, no_folder);
-  return std::any_of(begin(files), end(files), [&](const fs::path& file) {
-    return file.filename().string().starts_with(prefix_of(key)) && file.extension() == ".json";
-  });
+  fs::path newest;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, no_folder)) {
+    const fs::path& file = entry.path();
+    if (!file.filename().string().starts_with(prefix) || file.extension() != ".json") continue;
+    if (newest.empty() || fs::last_write_time(file) > fs::last_write_time(newest)) newest = file;
+  }
+  return newest;
+}
+
+// Another build's code is not what was checked, so its admissions don't carry over.
+Device with_earlier_profile(const Device& device, const Profile& profile) {
+  Device result = with_profile(device, profile);
+  for (const Kernel& kernel : all_kernels()) {
+    if (needs_admission(kernel)) result.tuning[kernel].verdict = device.tuning[kernel].verdict;
+  }
+  return result;
 }
 
 }  // namespace
@@ -62,8 +80,7 @@ ProfileKey key_of(const Device& device) {
 }
 
 fs::path profile_path(const ProfileKey& key) {
-  const std::string name = fmt::format("{}{}_{}.json", prefix_of(key), file_name_of(key.driver),
-                                       file_name_of(key.build));
+  const std::string name = prefix_with_driver(key) + file_name_of(key.build) + ".json";
   for (const auto& [variable, below] : {std::pair{"ANYFP4_CACHE_DIR", ""},
                                         {"XDG_CACHE_HOME", "anyfp4"},
                                         {"HOME", ".cache/anyfp4"}}) {
@@ -145,8 +162,8 @@ void save(const Profile& profile) {
 
 Device with_profile(Device device, const Profile& profile) {
   for (const auto& [name, record] : profile.kernels) {
-    for (const Kernel& kernel : kKernels) {
-      if (kernel.name == name) device.tuning[index_of(kernel)] = record;
+    for (const Kernel& kernel : all_kernels()) {
+      if (kernel.name == name) device.tuning[kernel] = record;
     }
   }
   return device;
@@ -154,18 +171,30 @@ Device with_profile(Device device, const Profile& profile) {
 
 Device with_saved_profile(const Device& device) {
   const ProfileKey key = key_of(device);
-  const fs::path path = profile_path(key);
+  fs::path path = profile_path(key);
+  const fs::path folder = path.parent_path();
   try {
-    if (std::error_code unreachable; fs::exists(path, unreachable)) {
-      const Profile profile = read_profile_file(path);
+    std::error_code unreachable;
+    const bool is_own = fs::exists(path, unreachable);
+    if (!is_own) path = newest_profile(folder, prefix_with_driver(key));
+    if (!path.empty()) {
+      Profile profile = read_profile_file(path);
+      if (!is_own) profile.key.build = key.build;
       require(profile.key == key, "it was made for another GPU, driver or build");
-      return with_profile(device, profile);
+      if (is_own) return with_profile(device, profile);
+      if (device.has_fp4()) {
+        warn_once(
+            fmt::format("the profile {} is from another build, so it admits no native kernel. Run "
+                        "`anyfp4 tune` again",
+                        path.string()));
+      }
+      return with_earlier_profile(device, profile);
     }
-    if (has_other_profile(path.parent_path(), key)) {
+    if (!newest_profile(folder, prefix_of(key)).empty()) {
       warn_once(fmt::format(
-          "ignoring the profile of {} in {}: it was made with another driver or build. Run "
-          "`anyfp4 tune` again",
-          key.gpu, path.parent_path().string()));
+          "ignoring the profile of {} in {}: it was made with another driver. Run `anyfp4 tune` "
+          "again",
+          key.gpu, folder.string()));
     }
   } catch (const std::exception& error) {
     warn_once(fmt::format("ignoring the profile {}: {}. Run `anyfp4 tune` again", path.string(),

@@ -10,7 +10,7 @@
 
 namespace anyfp4::core {
 
-// A profile holds only for the GPU, driver and build that it was made with.
+// What a profile was made with.
 struct ProfileKey {
   std::string gpu;
   int capability = 0;
@@ -46,7 +46,8 @@ void save(const Profile& profile);
 
 Device with_profile(Device device, const Profile& profile);
 
-// A profile that is stale or damaged is passed over, with a warning.
+// Without one of this build, it takes the timings and verdicts of another's, but no admission. One
+// that is damaged or for another driver is passed over, with a warning.
 Device with_saved_profile(const Device& device);
 
 }  // namespace anyfp4::core

@@ -1,14 +1,9 @@
 // Why a kernel doesn't run a problem. Each function returns the one reason, or null for none.
 #pragma once
 
-#include "plan/device.h"
-#include "plan/kernels.h"
-#include "plan/problem.h"
+#include "plan/family.h"
 
 namespace anyfp4::core {
-
-Launch smallest_launch(const Kernel& kernel);
-bool fits(const Launch& launch, int tile_tokens, const Device& device);
 
 // The device can't run the kernel, on weights in any layout or in this one.
 const char* device_refusal(const Kernel& kernel, const Device& device);
@@ -16,6 +11,9 @@ const char* device_refusal(const Kernel& kernel, Layout layout, const Device& de
 
 // The kernel can't run the problem.
 const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device);
+
+// Its sums would come out too low. This is one of the drawbacks.
+const char* lean_drawback(const Kernel& kernel, const Problem& problem, const Device& device);
 
 // It could, but isn't considered unless forced. The text may belong to `device`.
 const char* drawback(const Kernel& kernel, const Problem& problem, const Device& device);

@@ -6,13 +6,15 @@ namespace anyfp4::core {
 namespace {
 
 Evidence evidence_for(const Kernel& kernel, const Device& device) {
-  if (!device.is_gpu() || device.capability == 90) return Evidence::kHardware;
-  return kernel.family == Family::kTcgen05 ? Evidence::kCompiled : Evidence::kTwin;
+  const Proof proof = kernel.family->proof();
+  if (proof == Proof::kCompiled) return Evidence::kCompiled;
+  const bool ran_there = !device.is_gpu() || device.capability == 90;
+  return proof == Proof::kRan && ran_there ? Evidence::kHardware : Evidence::kTwin;
 }
 
 SupportCell cell_of(Problem problem, const Device& device) {
   problem.layout = default_layout(problem, device);
-  const Kernel& kernel = *select_plan(problem, device).first.kernel;
+  const Kernel& kernel = select_plan(problem, device).kernel();
   const std::string name = kernel.name;
   const size_t tile = name.rfind('_');
   return {std::isdigit(name[tile + 1]) != 0 ? name.substr(0, tile) : name, kernel.precision(),

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/kernels.h"
+#include "plan/registry.h"
 
 namespace anyfp4::core {
 
@@ -24,8 +24,14 @@ struct KernelRecord {
   std::vector<Timing> timings;  // by rising tokens_per_expert
 };
 
-// In the order of kKernels.
-using Tuning = std::array<KernelRecord, kKernels.size()>;
+class Tuning {
+ public:
+  KernelRecord& operator[](const Kernel& kernel) { return records_[kernel.index]; }
+  const KernelRecord& operator[](const Kernel& kernel) const { return records_[kernel.index]; }
+
+ private:
+  std::vector<KernelRecord> records_{all_kernels().size()};
+};
 
 // What to multiply the kernel's estimate by.
 double correction(const KernelRecord& record, double tokens_per_expert);

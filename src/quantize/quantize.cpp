@@ -4,6 +4,7 @@
 
 #include "format/numbers.h"
 #include "quantize/configs.h"
+#include "quantize/output_folder.h"
 #include "quantize/shard_writer.h"
 
 namespace anyfp4::core {
@@ -147,12 +148,7 @@ QuantizeSummary quantize_model(const fs::path& in, const fs::path& out, Format f
   const Selection selection = select_targets(tensors, config, format);
   if (selection.targets.empty()) refuse(in, "it has no linear layer that can be quantized");
 
-  fs::path folder = fs::weakly_canonical(fs::absolute(out));
-  if (!folder.has_filename()) folder = folder.parent_path();
-  require(!fs::exists(folder) || (fs::is_directory(folder) && fs::is_empty(folder)),
-          "{} already exists, and is never overwritten", out.string());
-  const Pending pending(folder);
-  fs::create_directories(pending.partial());
+  const OutputFolder pending(out);
 
   // Each shard keeps its tensors.
   std::map<fs::path, std::vector<const Tensor*>> shards;

@@ -8,7 +8,9 @@
 #include <map>
 
 #include "checkpoint/checkpoint.h"
-#include "plan/model.h"
+#include "layer/layer.h"
+#include "model/plan.h"
+#include "plan/planner.h"
 #include "plan/profile.h"
 
 namespace anyfp4::core {
@@ -42,11 +44,12 @@ void read_safetensors(const fs::path& folder, std::string_view input) {
   put(folder / "config.json", take(input));
   put(folder / "model.safetensors.index.json", input);
   const Checkpoint checkpoint(folder);
+  dump(checkpoint.contents());
   for (const LayerInfo& layer : checkpoint.layers()) {
     if (!layer.is_fp4()) continue;
-    checkpoint.load(
-        layer.is_moe() ? checkpoint.moe(layer.name) : checkpoint.linear({&layer.name, 1}),
-        find_backend("cpu"));
+    const LayerSpec spec =
+        layer.is_moe() ? checkpoint.moe(layer.name) : checkpoint.linear({&layer.name, 1});
+    checkpoint.load([&] { return Layer(spec, find_backend("cpu")); });
   }
 }
 

@@ -1,15 +1,12 @@
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import anyfp4
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from cases import FIXTURES, Editable
 
 # The package is imported from a build tree, which also holds the program and the library.
 BUILD = Path(anyfp4.__file__).parents[2]
@@ -44,29 +41,6 @@ def cli_json(*arguments):
     result = cli(*arguments, "--json")
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
-
-
-class Editable:
-    """A copy of a fixture, to be changed."""
-
-    def __init__(self, source, folder):
-        self.folder = Path(shutil.copytree(source, folder))
-        self.file = self.folder / "model.safetensors"
-
-    def tensors(self, change):
-        tensors = {key: value.clone() for key, value in load_file(self.file).items()}
-        change(tensors)
-        save_file(tensors, self.file)
-        return self
-
-    def json(self, change, name="config.json"):
-        content = json.loads((self.folder / name).read_text())
-        change(content)
-        (self.folder / name).write_text(json.dumps(content))
-        return self
-
-    def open(self):
-        return anyfp4.Checkpoint(self.folder)
 
 
 @pytest.fixture

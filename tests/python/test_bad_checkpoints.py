@@ -84,7 +84,7 @@ def quantization(**changes):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        (COMPRESSED, quantization(quant_method="quark"), "quant_method 'quark'"),
+        (COMPRESSED, quantization(quant_method="gptq"), "quant_method 'gptq'"),
         (COMPRESSED, quantization(transform_config={"config_groups": {}}), "transform_config"),
         (COMPRESSED, quantization(sparsity_config={"format": "sparse-24"}), "sparsity_config"),
         (COMPRESSED, quantization(ignore=["re:("]), "the pattern 're:('"),

@@ -15,6 +15,8 @@ DECLARED = {
     "gptoss-mxfp4": ("gpt-oss", "a16"),
     "gptoss-original-mxfp4": ("gpt-oss", "a16"),
     "llama4-modelopt-nvfp4": ("modelopt", "a4"),
+    "qwen3-autoround-mxfp4": ("auto-round", "a4"),
+    "qwen3-autoround-nvfp4": ("auto-round", "a4"),
     "qwen3-compressed-tensors-mxfp4a16": ("compressed-tensors", "a16"),
     "qwen3-compressed-tensors-nvfp4": ("compressed-tensors", "a4"),
     "qwen3-modelopt-nvfp4": ("modelopt", "a4"),
@@ -22,6 +24,8 @@ DECLARED = {
     "qwen3-modelopt-w4a16-nvfp4": ("modelopt", "a16"),
     "qwen3-modelopt-w4a8-mxfp4": ("modelopt", "a8"),
     "qwen3-modelopt-w4a8-nvfp4": ("modelopt", "a8"),
+    "qwen3-quark-mxfp4": ("quark", "a4"),
+    "qwen3-quark-nvfp4": ("quark", "a4"),
     "qwen3moe-modelopt-mixed": ("modelopt", "a4"),
     "qwen3moe-modelopt-nvfp4": ("modelopt", "a4"),
     "qwen3moe-modelopt-w4a8-mxfp4": ("modelopt", "a8"),
@@ -53,14 +57,18 @@ def test_weights_equal_the_producers(name):
     tensors = load_file(next((FIXTURES / name).glob("*.safetensors")))
 
     for module, expected in matrices.items():
+        weight = checkpoint.weight(module)
+        again = anyfp4.Linear(weight, device="cpu")(np.eye(weight.shape[1], dtype=np.float32)).T
         linear = checkpoint.linear(module, precision="a16", device="cpu")
         bias = linear(np.zeros(linear.inputs, np.float32))
         ours = linear(np.eye(linear.inputs, dtype=np.float32)).T
+        assert np.array_equal(again, ours)
         if f"{module}.pre_quant_scale" in tensors:
             expected = expected * tensors[f"{module}.pre_quant_scale"].float().numpy()
         # Each side rounds to FP32 at most three times.
         tolerance = 6 * 2.0**-24 * (np.abs(expected) + np.abs(bias[:, None]))
         assert (np.abs(ours - (expected + bias[:, None])) <= tolerance).all(), module
+        assert (np.abs(checkpoint.dequantize(module) - expected) <= tolerance).all(), module
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
@@ -167,7 +175,7 @@ def test_a6_experts_that_lack_input_scales_load(editable, device):
     assert torch.equal(moe(x, *routing), expected)
 
 
-def test_stacked_modelopt_gpt_oss_alternates_gate_and_up(editable):
+def test_stacked_modelopt_gpt_oss_alternates_gate_and_up(editable, device):
     # Llama-4's stacks, with their halves interleaved and called gpt-oss.
     container = "model.layers.0.feed_forward.experts"
 
@@ -181,6 +189,12 @@ def test_stacked_modelopt_gpt_oss_alternates_gate_and_up(editable):
     for module in (f"{container}.3.gate_proj", f"{container}.3.up_proj"):
         ours = copy.open().linear(module, device="cpu")(np.eye(128, dtype=np.float32))
         np.testing.assert_allclose(ours.T, recorded(name)[module], rtol=6 * 2.0**-24)
+        (packed,) = copy.open().linear(module, device=device).unpack()
+        usual = anyfp4.Checkpoint(FIXTURES / name).weight(module)
+        view = copy.open().weight(module)
+        assert np.array_equal(view.codes, usual.codes) and np.array_equal(view.scales, usual.scales)
+        assert np.array_equal(packed.codes.cpu(), usual.codes)
+        assert np.array_equal(packed.scales.cpu().view(torch.uint8), usual.scales)
 
 
 def test_fused_projections_equal_separate_ones():

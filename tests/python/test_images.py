@@ -98,14 +98,16 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
 
     # Two dtypes, two block sizes and, at 16 bits, two layouts. The per-slot kernel has a second
     # function for the down GEMM. SM90 has the FP8 kernels as twins.
-    fp8 = 4 * count("sm89")
+    portable, fp8 = 8 * count(("sm80_decode", "sm80_prefill", "sm80_scalar")), 4 * count("sm89")
     with_fp8 = gpu_name in (90, 120, 121)
-    assert len(named("4sm80", f"sm_{number}f?")) == 8 * (count("sm80") + 1) + with_fp8 * fp8
+    assert len(named("8portable", f"sm_{number}f?")) == portable + with_fp8 * fp8
+    assert len(named("8per_slot", f"sm_{number}f?")) == 16
     if gpu_name == 89:
-        assert len(named("4sm80", "sm_89")) == fp8
+        assert len(named("8portable", "sm_89")) == fp8
     if gpu_name == 90:
         # In FP8, one experts kernel serves both dtypes.
-        assert len(named("4sm90", "sm_90a")) == 4 * count("sm90") - 2 * count("sm90_fp8_experts")
+        hopper = 4 * count("sm90") - 2 * count("sm90_fp8_experts")
+        assert len(named("hopper_", "sm_90a")) == hopper
     if gpu_name in (120, 121):
         assert len(named("5sm120", "sm_120f?")) == 2 * count("sm120")
 
@@ -113,7 +115,7 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
 @pytest.mark.parametrize(
     ("built", "image", "pattern", "opcodes"),
     [
-        ("sm_80", "sm_89", "4sm80", {"QMMA.16832.F32.E4M3.E4M3": 8}),
+        ("sm_80", "sm_89", "8portable", {"QMMA.16832.F32.E4M3.E4M3": 8}),
         (
             "sm_120f",
             "sm_120f?",
@@ -156,7 +158,7 @@ def test_h4_no_native_kernel_is_compiled_for_another_gpu():
 
 
 def test_no_main_loop_spills():
-    gemms = set(named("4sm80|4sm90|5sm120"))
+    gemms = set(named("8portable|8per_slot|hopper_|5sm120"))
     # Only tests run the twins, whose MMAs are emulated, or Blackwell's layout on older GPUs.
     gemms -= set(named("5sm120", "sm_90"))
     gemms -= set(named("BlackwellLayout", r"sm_\d\d"))

@@ -151,6 +151,9 @@ def test_plans_explain_themselves_and_can_be_forced(device):
         if kernel == "sm80_per_slot":
             with pytest.raises(ValueError, match=reason):
                 moe.plan(64, 2, kernel=kernel)
+        elif kernel.startswith("sm90") and "experts" not in kernel and plan.image == "sm_90":
+            forced = moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel
+            assert forced.startswith("sm90_fp8_experts" if "fp8" in kernel else "sm90_experts")
         elif kernel.startswith("sm80") or (kernel.startswith("sm90") and plan.image == "sm_90"):
             assert moe.plan(64, 2, dtype=torch.float16, kernel=kernel).kernel == kernel
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import anyfp4
 import anyfp4.nn
@@ -28,7 +29,8 @@ def logits_of(model):
     return model(TOKENS.to(model.device), use_cache=False).logits.float().cpu()
 
 
-def expect_dequantized_logits(folder, plain, device, always_fp16=False):
+def expect_dequantized_logits(folder, plain, device, always_fp16=False, dequantized=0):
+    """`dequantized` counts the FP4 modules that aren't linear layers."""
     reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(
         False
     )
@@ -36,7 +38,7 @@ def expect_dequantized_logits(folder, plain, device, always_fp16=False):
     dtype = torch.float32 if device == "cpu" and not always_fp16 else torch.float16
     model = anyfp4.from_pretrained(folder, device, "a16", dtype=dtype)
     ours = [own for own in model.modules() if isinstance(own, anyfp4.nn.Linear | anyfp4.nn.MoE)]
-    assert len(ours) == sum(
+    assert len(ours) + dequantized == sum(
         own["op"] != "other" for own in anyfp4.Checkpoint(folder).layers.values()
     )
     # A logit lies behind a few dozen roundings that are each this share of it, in either direction.
@@ -191,13 +193,14 @@ def test_native_kernels_are_admitted_once(monkeypatch, tmp_path, gpu_name, runs)
     program.chmod(0o755)
     (tmp_path / "calls").touch()
     monkeypatch.setattr(_program, "PROGRAM", program)
-    monkeypatch.setattr(_program, "plan", lambda *a, **k: anyfp4.plan(*a, gpu=gpu_name, **k))
     monkeypatch.setattr(_program, "_tuned", set())
     config = read_config(SPARSE) | {"hidden_size": 4096, "moe_intermediate_size": 4096}
     folder = write_model(tmp_path / "large", {}, config)
     (folder / "model.safetensors").unlink()
+    (experts,) = (own for own in anyfp4.plan(folder, gpu_name)["layers"] if own["op"] == "moe")
+    plan = SimpleNamespace(**experts["plans"][-1])
     for _ in range(2):
-        _program.admit_native_kernels(folder, "cuda:0", None)
+        _program.admitted(lambda: SimpleNamespace(device="cuda:0", plan=lambda _: plan), top_k=1)
     assert (tmp_path / "calls").read_text() == runs * "tune --device cuda:0\n"
 
 

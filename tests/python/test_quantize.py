@@ -7,7 +7,8 @@ import subprocess
 import anyfp4
 import pytest
 import torch
-from conftest import BUILD, FIXTURES, cli, cli_json
+from cases import lose_a_shard
+from conftest import BUILD, FIXTURES, Editable, cli, cli_json
 from safetensors.torch import save_file
 from tiny_models import ARCHITECTURES, dequantize, read_config, read_tensors, write_model
 
@@ -161,6 +162,30 @@ def test_a_matrix_of_zeros_stays_zeros(edited, tmp_path):
         quantize(source, tmp_path / format, format)
         layer = anyfp4.Checkpoint(tmp_path / format).linear(name, device="cpu")
         assert layer(torch.ones(1, 64)).count_nonzero() == 0
+
+
+@pytest.mark.parametrize("name", [".", "../out"])
+def test_an_empty_folder_is_filled_and_stays_itself(tiny, edited, tmp_path, name):
+    out = tmp_path / "out"
+    (out / "lost+found").mkdir(parents=True)
+    out.chmod(0o2750)
+    before = out.stat()
+    bad = edited(lambda t: t[f"{Q}.weight"].fill_(torch.nan))
+    for source, status in ((bad, 2), (tiny.plain("qwen3"), 0)):
+        assert [path.name for path in out.iterdir()] == ["lost+found"]
+        assert (
+            subprocess.run([BUILD / "anyfp4", "quantize", source, name], cwd=out).returncode
+            == status
+        )
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert not list(out.glob(".*")) and anyfp4.Checkpoint(out).layers[Q]["op"] == "linear"
+
+
+def test_a_missing_shard_is_noticed_without_an_index(tiny, tmp_path):
+    copy = Editable(tiny.plain("qwen3"), tmp_path / "in")
+    lose_a_shard(copy)
+    result = cli("quantize", copy.folder, tmp_path / "out")
+    assert result.returncode == 2 and "shard 1 of" in result.stderr
 
 
 def test_nothing_is_overwritten(tiny, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 COMMON = {
     "vocab_size": 128,
@@ -98,6 +99,17 @@ def write_16_bit(folder, name, **changes):
     return folder
 
 
+def write_tokenizer(folder):
+    """Its words are w0 to w127, each with a control code behind it."""
+    vocabulary = {f"w{i}\a": i for i in range(COMMON["vocab_size"])}
+    words = Tokenizer(models.WordLevel(vocabulary, "w0\a"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "w7\a {{ messages[0].content }}{% if add_generation_prompt %} w8\a{% endif %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def write_with_modelopt(folder, source, preset):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
@@ -173,7 +185,13 @@ def dequantize(source, folder):
         elif values.dtype == torch.float8_e4m3fn and key.endswith(".weight"):
             values = values.float() * take_scale(module).float()
         if not key.endswith(
-            ("input_scale", "input_global_scale", "pre_quant_scale", "weight_shape")
+            (
+                "input_scale",
+                "input_scale_2",
+                "input_global_scale",
+                "pre_quant_scale",
+                "weight_shape",
+            )
         ):
             tensors[key] = values.float() if values.is_floating_point() else values
     config = read_config(source)

@@ -11,6 +11,7 @@
 
 #include "edge_llm.h"
 #include "harness/gpu.h"
+#include "layer/backend.h"
 
 namespace anyfp4::tensorrt {
 namespace {

@@ -35,6 +35,7 @@ for module, name in (
     ("qwen3_moe", "Qwen3MoeForCausalLM"),
     ("gpt_oss", "GptOssForCausalLM"),
     ("llama", "LlamaForCausalLM"),
+    ("llama4", "Llama4ForCausalLM"),
     ("nemotron_h", "NemotronHForCausalLM"),
     ("deepseek_v2", "DeepseekV3ForCausalLM"),
     ("qwen3_next", "Qwen3NextForCausalLM"),

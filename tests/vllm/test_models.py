@@ -2,15 +2,16 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import anyfp4
+import anyfp4.nn
+import cases
 import engine
 import pytest
 import torch
-from anyfp4._program import PROGRAM
-from tiny_models import read_config, read_tensors, write_16_bit, write_gpt_oss, write_model
+from checkpoints import edited, expect_from_model, expect_from_pretrained, quantized
+from tiny_models import read_tensors, write_16_bit, write_gpt_oss
 from vllm import EngineArgs
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -23,34 +24,17 @@ sparse_ranks = pytest.mark.parametrize("ranks", [ONE, TENSOR, EXPERT], ids=["one
 
 def expect_our_log_probabilities(folder, **options):
     rows, layers = engine.run(folder, **options)
-    model = anyfp4.from_pretrained(folder, "cpu", dtype=torch.float32)
-    logits = model(torch.tensor([engine.PROMPT[:-1]]), use_cache=False).logits[0]
-    # The bound of test_pretrained.py, and a few roundings of the log-probability itself.
-    roundoff = 2**-8 if options.get("dtype") == "bfloat16" else 8 * 2**-24
-    tolerance = 64 * roundoff * logits.square().mean().sqrt()
-    torch.testing.assert_close(
-        torch.tensor(rows), logits.log_softmax(-1), rtol=2**-22, atol=tolerance
-    )
+    expect_from_pretrained(folder, rows, options.get("dtype"))
     assert layers
     return layers
-
-
-def quantized(folder, name, format, edit=lambda _: None, **changes):
-    plain = edited(write_16_bit(folder / "random", name, **changes), folder / "plain", edit)
-    subprocess.run([PROGRAM, "quantize", plain, folder / format, "--format", format], check=True)
-    return folder / format
-
-
-def edited(source, folder, tensors=lambda _: None, config=lambda _: None):
-    contents = read_tensors(source), read_config(source)
-    tensors(contents[0])
-    config(contents[1])
-    return write_model(folder, *contents)
 
 
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
+        ("llama4-modelopt-nvfp4", ONE),
+        ("qwen3-autoround-mxfp4", ONE),
+        ("qwen3-autoround-nvfp4", ONE),
         ("qwen3-compressed-tensors-mxfp4a16", ONE),
         ("qwen3-compressed-tensors-nvfp4", ONE),
         ("qwen3-compressed-tensors-nvfp4", TENSOR),
@@ -59,6 +43,8 @@ def edited(source, folder, tensors=lambda _: None, config=lambda _: None):
         ("qwen3-modelopt-w4a16-nvfp4", ONE),
         ("qwen3-modelopt-w4a8-mxfp4", ONE),
         ("qwen3-modelopt-w4a8-nvfp4", TENSOR),
+        ("qwen3-quark-mxfp4", ONE),
+        ("qwen3-quark-nvfp4", ONE),
         ("qwen3moe-modelopt-nvfp4", ONE),
         ("qwen3moe-modelopt-nvfp4", TENSOR),
         ("qwen3moe-modelopt-nvfp4", EXPERT),
@@ -182,16 +168,64 @@ def test_what_we_cannot_honour_is_refused_by_name(options, cause):
         engine.run(SPARSE, **options)
 
 
+@pytest.mark.parametrize("name", cases.DAMAGED)
+def test_what_the_library_refuses_is_refused(tmp_path, name):
+    with pytest.raises(RuntimeError, match=f"CheckpointError: .*{cases.DAMAGED[name][2]}"):
+        engine.run(cases.make(cases.DAMAGED[name], tmp_path / "model"))
+
+
+@pytest.mark.parametrize("name", cases.UNUSUAL)
+def test_what_the_library_reads_is_read_alike(tmp_path, name):
+    expect_our_log_probabilities(cases.make(cases.UNUSUAL[name], tmp_path / "model"))
+
+
+def test_experts_take_the_librarys_activation(tmp_path):
+    """vLLM is shown the plain config, so only the plugin can know of the limit."""
+    keys = {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [0.05]}
+    folder = cases.make((cases.SPARSE, cases.config(**keys)), tmp_path / "model")
+    model = anyfp4.from_pretrained(SPARSE, "cpu", dtype=torch.float32)
+    experts = anyfp4.Checkpoint(folder).moe(cases.EXPERTS, device="cpu")
+    model.set_submodule(cases.EXPERTS, anyfp4.nn.MoE(experts))
+    rows, _ = engine.run(folder, hf_config_path=str(SPARSE))
+    expect_from_model(model, rows)
+    with pytest.raises(AssertionError):
+        expect_from_pretrained(SPARSE, rows)
+
+
+def test_a_layer_with_no_input_scale_is_weight_only(tmp_path):
+    folder = edited(SPARSE, tmp_path, lambda own: own.pop(f"{cases.OUT}.input_scale"))
+    layers = expect_our_log_probabilities(folder)
+    assert [name for name in layers if layers[name] == "a16"] == [f"{cases.OUT}.anyfp4"]
+
+
+def test_a_bias_that_only_vllm_knows_of_is_missed(tmp_path):
+    biased = cases.make((cases.DENSE, cases.config(attention_bias=True)), tmp_path / "biased")
+    with pytest.raises(RuntimeError, match="proj: its bias is missing"):
+        engine.run(FIXTURES / cases.DENSE, hf_config_path=str(biased), kv_cache_dtype="bfloat16")
+
+
+def test_a_missing_16_bit_tensor_is_noticed(tmp_path):
+    with pytest.raises(RuntimeError, match="not initialized.*model.norm.weight"):
+        engine.run(edited(SPARSE, tmp_path, lambda own: own.pop("model.norm.weight")))
+
+
 @pytest.mark.parametrize(
     ("missing", "cause"),
     [
+        (None, None),
         ("self_attn.k_proj.weight", "qkv_proj: the checkpoint lacks a weight"),
         ("mlp.experts.1.up_proj.weight_scale_2", "experts: a weight_scale_2 is missing"),
     ],
 )
-def test_a_missing_tensor_is_noticed(tmp_path, missing, cause):
+def test_tensors_that_only_vllm_can_read(tmp_path, missing, cause):
+    folder = edited(SPARSE, tmp_path, lambda own: own.pop(f"model.layers.0.{missing}", None))
+    torch.save(read_tensors(folder), folder / "model.pt")
+    (folder / "model.safetensors").unlink()
+    if missing is None:
+        expect_from_pretrained(SPARSE, engine.run(folder, load_format="pt")[0])
+        return
     with pytest.raises(RuntimeError, match=cause):
-        engine.run(edited(SPARSE, tmp_path, lambda own: own.pop(f"model.layers.0.{missing}")))
+        engine.run(folder, load_format="pt")
 
 
 def test_a_16_bit_model_is_refused(tmp_path):

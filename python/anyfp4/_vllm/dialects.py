@@ -1,46 +1,104 @@
 """vLLM's own config for each dialect, but with our methods for its FP4 layers.
 
 Each inherits the ignore lists, FP8 layers, KV-cache scales and name that vLLM's models look for.
+vLLM knows which entry of a config is a layer's, since it renames and fuses layers. What an entry
+means is for the library to say.
 """
 
+import json
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import modelopt, mxfp4
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+from vllm.model_executor.layers.quantization.quark import quark
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from .. import _native
 from .._native import CheckpointError
+from ..checkpoint import Checkpoint
+from . import loader
 from .linear import Fp4LinearMethod
-from .loading import COMPRESSED_TENSORS, MODELOPT, Scheme
+from .loading import Scheme
 from .moe import Fp4MoeMethod
 
-# As in src/checkpoint/modelopt.cpp.
-MODELOPT_SCHEMES = {
-    "NVFP4": Scheme("nvfp4", 16, "a4", MODELOPT),
-    "NVFP4_AWQ": Scheme("nvfp4", 16, "a4", MODELOPT),
-    "W4A16_NVFP4": Scheme("nvfp4", 16, "a16", MODELOPT),
-    "W4A8_NVFP4_FP8": Scheme("nvfp4", 32, "a8", MODELOPT),
-    "W4A8_MXFP4_FP8": Scheme("mxfp4", 32, "a8", MODELOPT),
-    "MXFP4": Scheme("mxfp4", 32, "a16", MODELOPT),
-}
 UNLISTED: dict[str, Any] = {"": {}}
+UNQUANTIZED = ("BF16", "F16", "F32")
+
+# Each process that loads a model imports this file, with its config, before it picks a loader.
+loader.register()
+
+
+def _declaration(section: dict[str, Any], module: str = "") -> dict[str, Any]:
+    config = json.dumps({"quantization_config": section}, default=str)
+    declaration: dict[str, Any] = json.loads(_native.describe_declaration(config, module))
+    return declaration
+
+
+def _declared(section: dict[str, Any], module: str = "") -> Scheme | None:
+    scheme = _declaration(section, module)["scheme"]
+    return Scheme(**scheme) if scheme else None
 
 
 class _Fp4Layers:
+    packed_modules_mapping: dict[str, list[str]]
+    section: dict[str, Any]  # the checkpoint's quantization_config
+    _layers: dict[str, dict[str, Any]] | None = None  # its own, where it is a folder
+    expert_tensors: dict[str, str] = {}  # noqa: RUF012
+
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        raise NotImplementedError
+        name = self._stored_names(layer, prefix)[0]
+        # The section has the checkpoint's names, which vLLM may have changed.
+        for own in (prefix, name):
+            name = name.replace(own, (self._layers or {}).get(own, {}).get("name", own), 1)
+        return _declared(self.section, name)
+
+    def learn_from(self, checkpoint: Checkpoint) -> None:
+        """Ignore lists are often incomplete, and tensors aren't."""
+        self._layers = dict(checkpoint.layers)
+        for matrix in checkpoint.contents["matrices"]:
+            if not matrix.get("linear", True):
+                self._layers[matrix["name"]] = {"format": "F32"}
+
+    def apply_vllm_mapper(self, mapper: Any) -> None:
+        super().apply_vllm_mapper(mapper)  # type: ignore[misc]
+        if self._layers:
+            self._layers = mapper.apply_dict(self._layers)
+
+    def _stored_names(self, layer: Any, prefix: str) -> list[str]:
+        if isinstance(layer, RoutedExperts):
+            return [f"{prefix}.0.{layer.ckpt_down_proj_name}"]
+        parent, dot, last = prefix.rpartition(".")
+        return [parent + dot + own for own in self.packed_modules_mapping.get(last, [last])]
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        known = self._layers or {}
+        names = [prefix] if prefix in known else self._stored_names(layer, prefix)
+        described = [known.get(name, {}) for name in names]
+        if all(own.get("format") in UNQUANTIZED for own in described):
+            return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         if isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts) and (
             scheme := self.scheme_of(layer, prefix)
         ):
-            method = Fp4MoeMethod if isinstance(layer, RoutedExperts) else Fp4LinearMethod
-            return method(scheme, layer, prefix)
+            if all("block" in own for own in described):
+                # The library has seen the side file too, which vLLM's config may contradict.
+                bits = f"a{max(int(own['precision'][1:]) for own in described)}"
+                scheme = replace(
+                    scheme,
+                    block=described[0]["block"],
+                    precision=bits,
+                    precision_without_input_scale=bits,
+                )
+            if not isinstance(layer, RoutedExperts):
+                return Fp4LinearMethod(scheme, layer, prefix)
+            self.expert_tensors = self.expert_tensors | scheme.tensors
+            return Fp4MoeMethod(scheme, layer, prefix, described[0])
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
     @classmethod
@@ -54,27 +112,23 @@ class _Fp4Layers:
         return [torch.bfloat16, torch.float16, *([torch.float32] * current_platform.is_cpu())]
 
 
-def _modelopt_scheme(algorithm: object) -> Scheme | None:
-    name = str(algorithm).upper()
-    if "FP4" in name and name not in MODELOPT_SCHEMES:
-        raise CheckpointError(f"the quant_algo {algorithm!r} is not supported")
-    return MODELOPT_SCHEMES.get(name)
-
-
 class ModelOptConfig(_Fp4Layers, modelopt.ModelOptNvFp4Config):  # type: ignore[misc]
-    scheme: Scheme
-
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         # Old exports leave these alone without listing them.
         vision = any(part in prefix for part in ("vision_tower", "vision_model"))
-        return None if vision or self.is_layer_excluded(prefix) else self.scheme
+        return None if vision or self.is_layer_excluded(prefix) else _declared(self.section)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        # vLLM's parser knows fewer algorithms than we do, and needs none of their differences.
+        plain = config.get("quantization", config) | {"quant_algo": "NVFP4"}
+        return super().from_config({"quantization": plain} if "quantization" in config else plain)
 
 
 class MixedModelOptConfig(_Fp4Layers, modelopt.ModelOptMixedPrecisionConfig):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        if self.is_layer_excluded(prefix):
-            return None
-        return _modelopt_scheme(self._resolve_quant_algo(prefix))
+        algorithm = None if self.is_layer_excluded(prefix) else self._resolve_quant_algo(prefix)
+        return _declared({"quant_algo": algorithm}) if algorithm else None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -93,45 +147,66 @@ class CompressedTensorsConfig(_Fp4Layers, compressed_tensors.CompressedTensorsCo
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         if isinstance(layer, RoutedExperts):
             self._add_fused_moe_to_target_scheme_map()
-            prefix = f"{prefix}.0.{layer.ckpt_down_proj_name}"
-        group = self.get_scheme_dict(layer, prefix) or {}
-        weights, inputs = group.get("weights"), group.get("input_activations")
-        if not weights or (weights.type, weights.num_bits) != ("float", 4):
-            return None
-        if weights.group_size not in (16, 32):
-            raise CheckpointError(f"{prefix}: group_size {weights.group_size} is not supported")
-        bits = inputs.num_bits if inputs and inputs.type == "float" else 16
-        format = "nvfp4" if weights.strategy == "tensor_group" else "mxfp4"
-        return Scheme(format, weights.group_size, f"a{bits}", COMPRESSED_TENSORS)
+            (prefix,) = self._stored_names(layer, prefix)
+        found = self.get_scheme_dict(layer, prefix) or {}
+        keys = [key for key in ("weights", "input_activations") if found.get(key)]
+        group = {key: found[key].model_dump(mode="json") for key in keys} | {"targets": ["own"]}
+        return _declared({"quant_method": "compressed-tensors", "config_groups": [group]}, "own")
 
 
 class GptOssConfig(_Fp4Layers, mxfp4.GptOssMxfp4Config):  # type: ignore[misc]
+    """vLLM's model gives its tensors the names that ModelOpt's have."""
+
+
+class QuarkConfig(_Fp4Layers, quark.QuarkConfig):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        # vLLM's model gives its tensors the names that ModelOpt's have.
-        return MODELOPT_SCHEMES["MXFP4"] if isinstance(layer, RoutedExperts) else None
+        # vLLM keeps this copy in its own names.
+        return _declared(self.quant_config, self._stored_names(layer, prefix)[0])
+
+
+class _Unquantized(QuantizationConfig):  # type: ignore[misc]
+    @classmethod
+    def get_name(cls) -> str:
+        return "anyfp4"
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls()
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+class AutoRoundConfig(_Fp4Layers, _Unquantized):
+    """vLLM's own config for it takes only integers."""
+
+
+CONFIGS: dict[str, Any] = {
+    "modelopt": ModelOptConfig,
+    "compressed-tensors": CompressedTensorsConfig,
+    "gpt-oss": GptOssConfig,
+    "quark": QuarkConfig,
+    "auto-round": AutoRoundConfig,
+}
 
 
 def config_for(config: dict[str, Any]) -> Any:
     if (precision := os.environ.get("ANYFP4_PRECISION")) not in (None, "", "a16", "a8", "a4"):
         raise ValueError(f"ANYFP4_PRECISION is {precision!r}: use a16, a8 or a4")
-    method, section = config.get("quant_method"), config.get("quantization", config)
-    if method == "compressed-tensors":
-        for key in ("transform_config", "sparsity_config"):
-            if config.get(key):
-                raise CheckpointError(f"a checkpoint with a {key} is not supported")
-        return CompressedTensorsConfig.from_config(config)
-    if method in ("mxfp4", "gpt_oss_mxfp4"):
-        return GptOssConfig.from_config(config)
-    algorithm = section.get("quant_algo")
-    if str(algorithm).upper() == "MIXED_PRECISION":
-        return MixedModelOptConfig.from_config(config)
-    if scheme := _modelopt_scheme(algorithm):
-        # vLLM's parser knows fewer algorithms than we do, and needs none of their differences.
-        plain = section | {"quant_algo": "NVFP4"}
-        result = ModelOptConfig.from_config(plain if section is config else {"quantization": plain})
-        result.scheme = scheme
-        return result
-    raise CheckpointError(
-        "anyfp4 serves FP4 checkpoints of ModelOpt, compressed-tensors and gpt-oss, "
-        f"but this one is {algorithm or method!r}"
-    )
+    section = config.get("quantization", config)
+    if section.get("quant_method") == "gpt_oss_mxfp4":  # vLLM has renamed it by now.
+        section = section | {"quant_method": "mxfp4"}
+    if str(section.get("quant_algo")).upper() == "MIXED_PRECISION":
+        kind: Any = MixedModelOptConfig
+    else:
+        declaration = _declaration(section)
+        kind = CONFIGS[declaration["dialect"]]
+        if kind is ModelOptConfig and not declaration["scheme"]:
+            raise CheckpointError(f"the quant_algo {section['quant_algo']!r} is not FP4")
+    result = kind.from_config(config)
+    result.section = section
+    return result

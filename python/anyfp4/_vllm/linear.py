@@ -28,6 +28,7 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
 
     def __init__(self, scheme: Scheme, layer: Any, prefix: str) -> None:
         self._stored = Stored(scheme, layer, prefix)
+        self._bias: torch.Tensor | None = None
 
     def create_weights(
         self,
@@ -66,7 +67,15 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
         stored.add_matrix((sum(output_partition_sizes), last - first), load_matrix)
         stored.add_scales((len(self._rows),), last - first, load_scale)
 
+    def expect_bias(self, layer: Any) -> None:
+        """vLLM leaves a bias that the checkpoint lacks as it was allocated."""
+        self._bias = getattr(layer, "bias", None)
+        if self._bias is not None:
+            self._bias.data.fill_(torch.nan)
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        if self._bias is not None and self._bias.isnan().any():
+            raise self._stored.error("its bias is missing or NaN")
         layer.anyfp4 = self._stored.pack(nn.Linear, self._make, top_k=1)
         self._stored.release()
 

@@ -18,25 +18,18 @@ _Module = TypeVar("_Module", nn.Linear, nn.MoE)
 
 
 @dataclass(frozen=True)
-class Names:
-    """What a dialect calls a matrix's tensors. Its block scales are always `weight_scale`."""
-
-    codes: str
-    global_scale: str
-    input_scale: str
-    scales_divide: bool
-
-
-MODELOPT = Names("weight", "weight_scale_2", "input_scale", False)
-COMPRESSED_TENSORS = Names("weight_packed", "weight_global_scale", "input_global_scale", True)
-
-
-@dataclass(frozen=True)
 class Scheme:
+    """As `anyfp4_describe_declaration` gives it."""
+
     format: str
     block: int
     precision: str
-    names: Names
+    precision_without_input_scale: str
+    tensors: dict[str, str]  # each one's name, and the argument of `Weight` that it is
+    scales_divide: bool
+
+    def name_of(self, role: str) -> str:
+        return next(name for name, own in self.tensors.items() if own == role)
 
 
 def _refuse_what_we_cannot_honour(config: Any) -> None:
@@ -62,8 +55,7 @@ class Stored:
     """
 
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, stem: str = "") -> None:
-        self._config = get_current_vllm_config()
-        _refuse_what_we_cannot_honour(self._config)
+        _refuse_what_we_cannot_honour(get_current_vllm_config())
         self.scheme, self.prefix = scheme, prefix
         self._layer, self._stem = layer, stem
         self._loads: Counter[str] = Counter()
@@ -94,63 +86,63 @@ class Stored:
         scales = torch.full((*rows, columns // self.scheme.block), 0xFF, dtype=torch.uint8)
         if self.scheme.format == "nvfp4":
             scales = scales.view(torch.float8_e4m3fn)
-        for name, values in ((self.scheme.names.codes, codes), ("weight_scale", scales)):
-            self.add(name, values, load).output_dim = 0
+        for role, values in (("codes", codes), ("scales", scales)):
+            self.add(self.scheme.name_of(role), values, load).output_dim = 0
 
     def add_scales(self, shape: tuple[int, ...], columns: int, load: Callable[..., object]) -> None:
         """`shape` counts the parts, or the experts and their parts."""
-        for name in (self.scheme.names.global_scale, self.scheme.names.input_scale):
-            self.add(name, torch.full(shape, torch.nan, dtype=torch.float32), load)
-        self.add("pre_quant_scale", torch.ones(*shape, columns, dtype=torch.float32), load)
+        for name, role in self.scheme.tensors.items():
+            if role == "pre_quant_scale":
+                self.add(name, torch.ones(*shape, columns, dtype=torch.float32), load)
+            elif role not in ("codes", "scales"):
+                self.add(name, torch.full(shape, torch.nan, dtype=torch.float32), load)
 
     def weight(self, rows: slice, part: int, biased: bool = False) -> Weight:
-        names = self.scheme.names
-        if self._loads[names.codes] != self._loads["weight_scale"]:
-            raise self.error(f"the checkpoint lacks a {names.codes} or a weight_scale")
-
-        def multiplier(name: str, needed: bool) -> torch.Tensor | None:
+        codes, scales = self.scheme.name_of("codes"), self.scheme.name_of("scales")
+        if self._loads[codes] != self._loads[scales]:
+            raise self.error(f"the checkpoint lacks a {codes} or a {scales}")
+        arguments = {"bias": self["bias"][..., rows]} if biased else {}
+        for name, role in self.scheme.tensors.items():
+            if role in ("codes", "scales") or (not self._loads[name] and role != "global_scale"):
+                continue
+            if role == "pre_quant_scale":
+                arguments[role] = self[name][..., part, :]
+                continue
             values = self[name][..., part]
-            if not needed and not self._loads[name]:
-                return None
-            if values.isnan().any():
+            if role == "global_scale" and values.isnan().any():
                 raise self.error(f"a {name} is missing or NaN")
-            return 1 / values if names.scales_divide else values
-
-        global_scale = multiplier(names.global_scale, self.scheme.format == "nvfp4")
-        input_scale = multiplier(names.input_scale, False)
-        fp8 = self.scheme.precision == "a8"
-        smoothed = self._loads["pre_quant_scale"] > 0
+            # An input scale of 0 is one that calibration missed.
+            values = 1 / values if self.scheme.scales_divide else values
+            arguments[role] = values.nan_to_num(0, torch.inf)
         return Weight(
-            self.scheme.format,
-            self[names.codes][..., rows, :],
-            self["weight_scale"][..., rows, :],
-            1.0 if global_scale is None else global_scale,
-            None if fp8 else input_scale,
-            self["bias"][..., rows] if biased else None,
-            input_scale_fp8=input_scale if fp8 else None,
-            pre_quant_scale=self["pre_quant_scale"][..., part, :] if smoothed else None,
+            self.scheme.format, self[codes][..., rows, :], self[scales][..., rows, :], **arguments
         )
 
-    def pack(self, module: type[_Module], make: Callable[[str, str], Any], top_k: int) -> _Module:
-        """`make` takes a precision and a device."""
-        precision = os.environ.get("ANYFP4_PRECISION") or self.scheme.precision
-        device = str(self["weight_scale"].device)
+    def precision(self) -> str:
+        names = [name for name, role in self.scheme.tensors.items() if role == "input_scale"]
+        # Every part needs one, from any of its experts.
+        given = [~self[name].isnan().reshape(-1, self[name].shape[-1]) for name in names]
+        calibrated = bool(given) and bool(torch.cat(given).any(0).all())
+        return self.scheme.precision if calibrated else self.scheme.precision_without_input_scale
+
+    def pack(
+        self, module: type[_Module], make: Callable[[str, str], Any], top_k: int, *rest: "Stored"
+    ) -> _Module:
+        """`make` takes a precision and a device. `rest` are the layer's other matrices."""
+        declared = max((own.precision() for own in (self, *rest)), key=lambda name: int(name[1:]))
+        precision = os.environ.get("ANYFP4_PRECISION") or declared
+        device = str(self[self.scheme.name_of("scales")].device)
         try:
-            packed = module(admitted(lambda: make(precision, device), top_k))
+            return module(admitted(lambda: make(precision, device), top_k))
         except CheckpointError:
             raise
         except ValueError as error:
             raise self.error(str(error)) from error
-        # A compiled graph holds handles, so vLLM's cache of graphs must be keyed by them.
-        self._config.additional_config.setdefault("anyfp4_first_handle", packed.handle)
-        return packed
 
     def release(self) -> None:
         # vLLM's attention looks at a weight's dtype and device, so empty ones remain.
         for name in self._loads:
             getattr(self._layer, self._stem + name).data = self[name].new_empty(0)
-        # Packed weights aren't torch's, so the next layer can't use memory that torch holds.
-        torch.cuda.empty_cache()
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.prefix}: {cause}")

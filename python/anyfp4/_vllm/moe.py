@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ def _activation_of(moe: Any) -> dict[str, Any] | None:
     name, limit, offset = moe.activation.value, moe.swiglu_limit, moe.swiglu_beta or 0
     if name == "silu":
         return {"activation": "swiglu", "limit": limit}
+    if name == "swiglustep":
+        return {"activation": "swiglu_step", "limit": limit}
     if name == "swigluoai":
         return {"activation": "gpt_oss", "alpha": moe.swiglu_alpha, "limit": limit}
     if name == "swigluoai_uninterleave" and offset in (0, 1):
@@ -35,11 +38,18 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     vLLM's gpt-oss model deals them in the same way, before its tensors reach us.
     """
 
-    def __init__(self, scheme: Scheme, layer: Any, prefix: str) -> None:
+    def __init__(self, scheme: Scheme, layer: Any, prefix: str, described: dict[str, Any]) -> None:
+        """`described` is its entry in `Checkpoint.layers`, if there is one."""
         super().__init__(layer.moe_config)
         self._first = Stored(scheme, layer, prefix, "w13_")
         self._down = Stored(scheme, layer, prefix, "w2_")
         activation = _activation_of(self.moe)
+        # Its models pass on a limit, but not always which formula it belongs to.
+        if (kind := described.get("activation")) in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
+            constants: dict[str, Any] = {
+                key: described[key] or inf for key in ("alpha", "limit") if key in described
+            }
+            activation = {"activation": kind, **constants}
         if activation is None:
             name = self.moe.activation.value
             raise ValueError(f"--quantization anyfp4 doesn't support the activation {name}")
@@ -84,7 +94,9 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         target = parameter.data
         if shard_id is not None:
             if tensor.ndim == 3:
-                raise ValueError("--quantization anyfp4 doesn't support Llama-4's stacked experts")
+                raise ValueError(
+                    "--quantization anyfp4 needs --load-format auto for stacked experts"
+                )
             expert = layer._map_global_expert_id_to_local_expert_id(expert_id)
             if expert < 0:
                 return False
@@ -104,7 +116,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._width > 0:
-            layer.anyfp4 = self._first.pack(nn.MoE, partial(self._make, layer), layer.top_k)
+            make = partial(self._make, layer)
+            layer.anyfp4 = self._first.pack(nn.MoE, make, layer.top_k, self._down)
         self._first.release()
         self._down.release()
 

@@ -47,7 +47,7 @@ __device__ inline bool phase_has_ended(uint32_t barrier, uint32_t parity) {
   return ended != 0;
 }
 
-// Orders ordinary accesses to shared memory with those of the copy engine and of wgmma.
+// Orders ordinary accesses to shared memory with those of TMA and of wgmma.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

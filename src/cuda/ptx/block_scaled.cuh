@@ -3,7 +3,7 @@
 // compiles, so no kernel that uses them can have an empty body.
 #pragma once
 
-#include "cuda/sm120/twin.h"
+#include "cuda/twin.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900 && __CUDA_ARCH_FAMILY_SPECIFIC__ < 1000
 #error "These instructions need a family target, such as sm_120f"
@@ -31,8 +31,8 @@ __device__ inline uint32_t round_to_fp4(const float (&v)[8]) {
 // Not inlined, since a main loop has up to 128 of them.
 template <InputFormat kInput>
 __device__ __noinline__ std::array<float, 4> call_twin_mma(std::array<float, 4> sums,
-                                                           sm120::Fragments own) {
-  return sm120::twin_mma<kInput>(sums, threadIdx.x % 32, [&](int fragment, int lane) {
+                                                           twin::Fragments own) {
+  return twin::twin_mma<kInput>(sums, threadIdx.x % 32, [&](int fragment, int lane) {
     return __shfl_sync(~0U, own[fragment], lane);
   });
 }

@@ -1,8 +1,8 @@
-// What every portable GEMM block does before its main loop: find its work, and fetch what its
-// epilogue will need, so that no cold load is left for the end.
+// What a GEMM block that takes one tile does before its main loop: find its work, and fetch what
+// its epilogue will need, so that no cold load is left for the end.
 #pragma once
 
-#include "cuda/images.h"
+#include "cuda/block_params.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/stages/search.cuh"
@@ -13,8 +13,9 @@ class Block : public Team {
  public:
   // The shuffles tell the compiler that a warp's numbers are the same in all its lanes.
   template <typename L>
-  __device__ Block(const GemmParams& params, L /*layout*/, const Launch& launch, uint8_t* shared)
-      : Team(params.gemm, launch.rows(), launch.threads(), shared, header_bytes(launch)),
+  __device__ Block(const BlockParams& params, L /*layout*/, const Launch& launch, uint8_t* shared)
+      : Team(launch.rows(), launch.threads(), shared, header_bytes(launch)),
+        gemm(params.gemm),
         k_warp(launch.k_warps > 1 ? __shfl_sync(~0U, threadIdx.y, 0) : 0),
         row_warp(__shfl_sync(~0U, threadIdx.z, 0)),
         warp(k_warp + launch.k_warps * row_warp) {
@@ -24,7 +25,7 @@ class Block : public Team {
     if (gemm.stage == Stage::kExpertsUp) ptx::follow_previous_kernel();
     const int group = blockIdx.y + blockIdx.z * gridDim.y;
     const int index = group * params.group + params.tile_in_group(blockIdx.x);
-    tile = gemm.searches() ? search_for_tile(*this, index) : gemm.tile(index);
+    tile = gemm.searches() ? search_for_tile(*this, gemm, index) : gemm.tile(index);
     if (empty()) {
       wait_for_input();
       return;
@@ -60,6 +61,11 @@ class Block : public Team {
     if (gemm.stage != Stage::kExpertsUp) ptx::follow_previous_kernel();
   }
 
+  // Where the output for one of the tile's tokens goes.
+  __device__ int row_of(int token) const {
+    return gemm.searches() ? slots[token] : tile.first + token;
+  }
+
   // The row of x for one of the tile's tokens. Those past its end repeat the last.
   __device__ int x_row(int token) const { return gemm.x_row(row_of(min(token, tile.count - 1))); }
 
@@ -77,6 +83,7 @@ class Block : public Team {
     return factors;
   }
 
+  const GemmStep& gemm;
   const int k_warp;
   const int row_warp;
   const int warp;

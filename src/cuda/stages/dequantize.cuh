@@ -56,7 +56,9 @@ class ScaleDecoder {
     const bool mxfp4 = code == ScaleCode::kE8M0;
     // The byte's exponent lands on the float's, and an addition sets the bias.
     step_ = 1U << (mxfp4 ? kMantissaBits : kMantissaBits - 3);
-    const int bias = mxfp4 ? (kIsBf16<T> ? 127 : -97) : (kIsBf16<T> && !kRawE4M3 ? 224 : 0);
+    constexpr int kTop = kIsBf16<T> ? 254 : 30;
+    constexpr int kNvfp4Bias = kRawE4M3 ? 0 : kTop - top_exponent(ScaleCode::kE5M3);
+    const int bias = mxfp4 ? kTop - top_exponent(ScaleCode::kE8M0) : kNvfp4Bias;
     offset_ = static_cast<uint32_t>(bias) * (kBothHalves << kMantissaBits);
     // E4M3 has subnormals, so its bias takes multiplies: 2^127 x 2^112 in BF16, 2^15 in FP16.
     constexpr uint32_t kOne = (kIsBf16<T> ? 127 : 15) * kBothHalves << kMantissaBits;

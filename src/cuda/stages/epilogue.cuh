@@ -53,11 +53,11 @@ constexpr int kAnySplits = 0;
 template <int kSplits>
 class RowQuad {
  public:
-  __device__ RowQuad(const Team& team, const Sums& sums, int row)
+  __device__ RowQuad(const Team& team, const Packed& weights, const Sums& sums, int row)
       : sums_(sums),
         row_(row),
         scales_(load_quad(team.row_scales + row)),
-        bias_(team.gemm.weights.bias != nullptr ? load_quad(team.bias + row) : Quad{}) {}
+        bias_(weights.bias != nullptr ? load_quad(team.bias + row) : Quad{}) {}
 
   __device__ Quad operator()(int token, float factor) const {
     Quad total = load_quad(sums_.at(0, token, row_));
@@ -85,27 +85,27 @@ __device__ inline float factor_of(const float* factors, int token) { return fact
 // Finishes the tile's tokens from `first_token` on, as many as `sums` holds. Their sums are first
 // multiplied by `factors`: one number, or an array with one for each of the tile's tokens.
 template <typename T, int kSplits, typename Factors>
-__device__ inline void finish_tokens(const Team& team, const Sums& sums, int first_token,
+__device__ inline void finish_tokens(const Block& block, const Sums& sums, int first_token,
                                      Factors factors) {
-  const GemmStep& gemm = team.gemm;
+  const GemmStep& gemm = block.gemm;
   const bool gated = gemm.gated();
-  // A thread keeps to four columns. The team's rows are a power of two, to spare divisions here.
-  const int quad_bits = 31 - __clz(team.rows) - (gated ? 3 : 2);
-  const int quad = team.thread & ((1 << quad_bits) - 1);
+  // A thread keeps to four columns. The block's rows are a power of two, to spare divisions here.
+  const int quad_bits = 31 - __clz(block.rows) - (gated ? 3 : 2);
+  const int quad = block.thread & ((1 << quad_bits) - 1);
   const int row = gated ? gated_row(4 * quad, false) : 4 * quad;
-  const int column = (gated ? team.first_row / 2 : team.first_row) + 4 * quad;
-  const int own_token = team.thread >> quad_bits;
-  const int token_step = team.threads >> quad_bits;
-  const int tokens = min(sums.tokens, team.tile.count - first_token);
+  const int column = (gated ? block.first_row / 2 : block.first_row) + 4 * quad;
+  const int own_token = block.thread >> quad_bits;
+  const int token_step = block.threads >> quad_bits;
+  const int tokens = min(sums.tokens, block.tile.count - first_token);
   if (column >= gemm.outputs || own_token >= tokens) return;
-  const RowQuad<kSplits> rows(team, sums, row);
+  const RowQuad<kSplits> rows(block, gemm.weights, sums, row);
 
   // Each case has its own loop, free of branches. Only large tiles, which never split K, give a
   // thread enough tokens to overlap.
   const auto for_each_token = [&]<typename Out>(Out* out, auto finish) {
 #pragma unroll(kSplits == 1 ? 4 : 1)
     for (int token = own_token; token < tokens; token += token_step) {
-      const int out_row = team.row_of(first_token + token);
+      const int out_row = block.row_of(first_token + token);
       finish(token, out_row, factor_of(factors, first_token + token),
              out + column + out_row * gemm.out_stride);
     }
@@ -118,10 +118,10 @@ __device__ inline void finish_tokens(const Team& team, const Sums& sums, int fir
       store_quad(to, rows(token, factor));
     });
   } else if (gemm.stage == Stage::kExpertsUp) {
-    const RowQuad<kSplits> up_rows(team, sums, gated ? row + 8 : row);
+    const RowQuad<kSplits> up_rows(block, gemm.weights, sums, gated ? row + 8 : row);
     const Quad out_scale =
         gemm.out_scale != nullptr
-            ? load_quad(gemm.out_scale + int64_t{team.tile.expert} * gemm.outputs + column)
+            ? load_quad(gemm.out_scale + int64_t{block.tile.expert} * gemm.outputs + column)
             : Quad{1, 1, 1, 1};
     gemm.activation.visit([&](auto activate) {
       for_each_token(out, [&](int token, int out_row, float factor, T* to) {

@@ -3,7 +3,7 @@
 
 #include "cuda/ptx/memory.cuh"
 #include "cuda/stages/dequantize.cuh"
-#include "plan/kernels.h"
+#include "cuda/tiles.h"
 
 namespace anyfp4::core {
 

@@ -2,7 +2,7 @@
 // largest magnitude, and again, from registers or cache, to round it.
 #pragma once
 
-#include "cuda/images.h"
+#include "cuda/entry_points.h"
 #include "cuda/ptx/math.cuh"
 
 namespace anyfp4::core {

@@ -5,14 +5,15 @@
 #pragma once
 
 #include "cuda/stages/team.cuh"
+#include "layer/steps.h"
 
 namespace anyfp4::core {
 
 // For a whole block. Leaves the tile's slots in team.slots.
-__device__ inline TokenTile search_for_tile(const Team& team, int own_slot) {
+__device__ inline TokenTile search_for_tile(const Team& team, const GemmStep& gemm, int own_slot) {
   static_assert(kMostSearchedSlots == 64, "a bit for each");
-  const Routing& routing = team.gemm.routing;
-  const Schedule& schedule = team.gemm.schedule;
+  const Routing& routing = gemm.routing;
+  const Schedule& schedule = gemm.schedule;
   const int lane = threadIdx.x;
   const int low = lane < schedule.slots ? routing.expert_of(lane) : -1;
   const int high = lane + 32 < schedule.slots ? routing.expert_of(lane + 32) : -1;

@@ -1,26 +1,19 @@
-// The threads that finish a tile together: a block of a portable kernel, or a Hopper warpgroup.
+// The threads that finish a tile together: a block, or one of its warpgroups.
 #pragma once
 
-#include "layer/steps.h"
+#include "plan/schedule.h"
 
 namespace anyfp4::core {
 
 struct Team {
-  __device__ Team(const GemmStep& gemm, int rows, int threads, uint8_t* shared, int header_bytes)
-      : gemm(gemm),
-        rows(rows),
+  __device__ Team(int rows, int threads, uint8_t* shared, int header_bytes)
+      : rows(rows),
         threads(threads),
         row_scales(reinterpret_cast<float*>(shared)),
         bias(row_scales + rows),
         slots(reinterpret_cast<int*>(bias + rows)),
         storage(shared + header_bytes) {}
 
-  // Where the output for one of the tile's tokens goes.
-  __device__ int row_of(int token) const {
-    return gemm.searches() ? slots[token] : tile.first + token;
-  }
-
-  const GemmStep& gemm;
   const int rows;
   const int threads;
   int thread;

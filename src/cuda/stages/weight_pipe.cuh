@@ -4,8 +4,8 @@
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
+#include "cuda/tiles.h"
 #include "pack/packed.h"
-#include "plan/kernels.h"
 
 namespace anyfp4::core {
 

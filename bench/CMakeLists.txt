@@ -1,0 +1,2 @@
+add_executable(fit_planner fit_planner.cpp)
+target_link_libraries(fit_planner PRIVATE anyfp4_harness)

@@ -1,0 +1,108 @@
+"""Makes vLLM's loader read a folder as the library does.
+
+Opening it refuses whatever the library refuses. Most tensors then pass through untouched.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+
+from .._tensors import Named, dequantized, list_tensors, read_tensors
+from ..checkpoint import Checkpoint
+from .linear import Fp4LinearMethod
+
+LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor")
+
+
+def _stale_names(folder: Path, files: dict[str, list[str]]) -> set[str]:
+    stale: set[str] = set()
+    for file, names in files.items():
+        with safe_open(folder / file, "pt") as opened:
+            stale |= set(opened.keys()) - set(names)
+    return stale
+
+
+def _own_tensors(checkpoint: Checkpoint, matrix: dict[str, Any], config: Any) -> Named:
+    """An expert's matrix as tensors of its own, which is how all of vLLM's models take it."""
+    name = "{layer}.{expert}.{projection}".format(**matrix)
+    weight = checkpoint.weight(matrix["name"])
+    for part, role in config.expert_tensors.items():
+        if (values := getattr(weight, role)) is not None:
+            own = values if role in ("codes", "scales") else values[0]
+            yield f"{name}.{part}", torch.tensor(own)
+
+
+class Loader(DefaultModelLoader):  # type: ignore[misc]
+    """It changes nothing for a model that isn't ours."""
+
+    _checkpoint: Checkpoint | None = None
+
+    def load_model(self, vllm_config: Any, model_config: Any, *rest: Any, **options: Any) -> Any:
+        self._config = vllm_config.quant_config
+        # A draft model shares its target's config.
+        if model_config.quantization == "anyfp4" and hasattr(self._config, "learn_from"):
+            folder, _, safetensors, index = self._prepare_weights(
+                model_config.model, None, model_config.revision, True, None
+            )
+            self._folder = Path(folder)
+            # Mistral's own format has other names for its config and its index.
+            usual = index == "model.safetensors.index.json"
+            if safetensors and usual and (self._folder / "config.json").exists():
+                self._checkpoint = Checkpoint(folder)
+                self._config.learn_from(self._checkpoint)
+                if self.enable_weights_track is None:  # type: ignore[has-type]
+                    self.enable_weights_track = True
+        return super().load_model(vllm_config, model_config, *rest, **options)
+
+    def track_weights_loading(self, model: Any, loaded_weights: Any, **options: Any) -> None:
+        """vLLM looks for missing tensors only in 16-bit models, so we ask for that same check."""
+        super().track_weights_loading(
+            model, loaded_weights, **({} if self._checkpoint else options)
+        )
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Named:
+        weights = super().get_all_weights(model_config, model)
+        if self._checkpoint is not None:
+            for module in model.modules():
+                if isinstance(getattr(module, "quant_method", None), Fp4LinearMethod):
+                    module.quant_method.expect_bias(module)
+            # Its model takes the stacks as they are.
+            stacks = model_config.hf_config.model_type == "gpt_oss"
+            weights = self._corrected(self._checkpoint, weights, stacks)
+        yield from weights
+
+    def _corrected(
+        self, checkpoint: Checkpoint, weights: Iterable[tuple[str, torch.Tensor]], stacks: bool
+    ) -> Named:
+        def is_unusual(own: dict[str, Any]) -> bool:
+            if "expert" not in own:
+                return not own["linear"]
+            usual = "{layer}.{expert}.{projection}.".format(**own)
+            return not stacks and not own["tensor"].startswith(usual)
+
+        unusual = [own for own in checkpoint.contents["matrices"] if is_unusual(own)]
+        replaced = tuple({own.get("layer", own["name"]) + "." for own in unusual})
+        others = {name for names in checkpoint.contents["files"].values() for name in names}
+
+        def is_wanted(name: str) -> bool:
+            return name in others or not name.startswith(replaced)
+
+        files = list_tensors(self._folder)
+        stale = _stale_names(self._folder, files)
+        yield from (own for own in weights if own[0] not in stale and is_wanted(own[0]))
+        fresh = {file: sorted(filter(is_wanted, stale & {*own})) for file, own in files.items()}
+        yield from read_tensors(self._folder, fresh)
+        for matrix in unusual:
+            if "expert" in matrix:
+                yield from _own_tensors(checkpoint, matrix, self._config)
+            else:
+                yield from dequantized(checkpoint, matrix)
+
+
+def register() -> None:
+    for name in LOAD_FORMATS:
+        register_model_loader(name)(Loader)

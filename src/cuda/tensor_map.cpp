@@ -1,0 +1,69 @@
+#include "cuda/tensor_map.h"
+
+#include <array>
+
+#include "cuda/runtime.h"
+
+namespace anyfp4::core {
+namespace {
+
+// Found through the runtime, so that the library loads on machines with no driver.
+auto find_encoder() {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                              cudaEnableDefault),
+             "finding cuTensorMapEncodeTiled");
+  if (function == nullptr) fail(ANYFP4_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+int driver_version() {
+  int version = 0;
+  check_cuda(cudaDriverGetVersion(&version), "asking for the driver's version");
+  return version;
+}
+
+}  // namespace
+
+CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions,
+                   CUtensorMapSwizzle swizzle) {
+  static const auto encode = find_encoder();
+  static const int driver = driver_version();
+  std::array<cuuint64_t, 3> sizes{};
+  std::array<cuuint64_t, 3> strides{};
+  std::array<cuuint32_t, 3> box{};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  int64_t bytes = dimensions.begin()->stride_bytes;
+  cuuint32_t rank = 0;
+  for (const Dimension& dimension : dimensions) {
+    sizes[rank] = dimension.size;
+    strides[rank] = dimension.stride_bytes;
+    box[rank++] = dimension.box;
+    bytes += (dimension.size - 1) * dimension.stride_bytes;
+  }
+  CUtensorMap map{};
+  const CUresult status = encode(
+      &map, strides[0] == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64, rank,
+      const_cast<void*>(data), sizes.data(), &strides[1], box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(ANYFP4_DEVICE_ERROR, "CUDA failed while making a tensor map: error {}",
+         static_cast<int>(status));
+  }
+  // Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB. CUTLASS clears it too.
+  if (driver <= 13010 && bytes < int64_t{128} * 1024) map.opaque[1] &= ~(cuuint64_t{1} << 21);
+  return map;
+}
+
+CUtensorMap map_of_weights(const Packed& weights, int experts, int box_rows, int box_columns) {
+  const Geometry geometry = weights.geometry;
+  const int64_t strip_bytes = TiledLayout::tile_offset(geometry, kStripRows, 0);
+  const int64_t strips = int64_t{geometry.rows / kStripRows} * experts;
+  const int box_bytes = box_columns / 64 * TiledLayout::tile_bytes(geometry.block);
+  return map_of(weights.data,
+                {{strip_bytes / 8, 8, box_bytes / 8}, {strips, strip_bytes, box_rows / kStripRows}},
+                CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,93 @@
+#include "plan/family.h"
+
+#include "families/hopper_experts/kernels.h"
+#include "plan/cost.h"
+#include "plan/workspace.h"
+
+namespace anyfp4::core::hopper_experts {
+namespace {
+
+// One warpgroup's step, in ns.
+const Fitted k16BitDecodeNs("hopper_experts: k16BitDecodeNs", 55);
+const Fitted kFp8DecodeNs("hopper_experts: kFp8DecodeNs", 121);
+// MMAs hold up the other instructions.
+const Fitted kDecodeNsPerToken("hopper_experts: kDecodeNsPerToken", 0.73);
+const Fitted kMmaNsPerToken("hopper_experts: kMmaNsPerToken", 1.16);
+
+const Fitted kEpilogueNs("hopper_experts: kEpilogueNs", 122);  // of a warpgroup
+const Fitted kEpilogueNsPerToken("hopper_experts: kEpilogueNsPerToken", 2.76);
+const Fitted kLaunchUs("hopper_experts: kLaunchUs", 1.02);
+const Fitted kTailJobs("hopper_experts: kTailJobs", 0.62);
+const Fitted kShareOfMemoryRate("hopper_experts: kShareOfMemoryRate", 0.952);
+// Where a stage has 64 columns.
+const Fitted kShareInShortRuns("hopper_experts: kShareInShortRuns", 0.774);
+
+// As long as its MMAs and epilogues, or as its bytes.
+double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Load& load,
+                        const Device& device) {
+  const Kernel& kernel = *launch.kernel;
+  const double decode_ns = kernel.is_fp8() ? kFp8DecodeNs : k16BitDecodeNs;
+  const double multiple = kTokenMultiple;
+  const double width = std::max(multiple, (load.slots + load.experts * multiple / 2) / load.tiles);
+  const double step_ns = overlapped(decode_ns + kDecodeNsPerToken * width, kMmaNsPerToken * width);
+  const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns(kernel)));
+  const double job_us = static_cast<double>(launch.rows()) / kWarpgroupRows *
+                        (steps * step_ns + kEpilogueNs + kEpilogueNsPerToken * width) / 1e3;
+  const double jobs = static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
+  const double busy_us = job_us * std::max(jobs / device.sm_count, 1.0);
+
+  const double share =
+      stage_steps(kernel) * step_columns(kernel) > 64 ? kShareOfMemoryRate : kShareInShortRuns;
+  const double memory_us =
+      load.experts * static_cast<double>(shape.stored_bytes()) / (share * device.bytes_per_us);
+  return kLaunchUs + kTailJobs * job_us + overlapped(busy_us, memory_us) +
+         estimate_quantize_us(kernel, shape, load, device);
+}
+
+class HopperExpertsFamily final : public Family {
+ public:
+  std::vector<Kernel> kernels() const override { return {kKernels.begin(), kKernels.end()}; }
+
+  Traits traits(const Kernel&) const override {
+    return {.serves = Serves::kMoeOnly, .only_layout = Layout::kTiled};
+  }
+
+  Proof proof() const override { return Proof::kRan; }
+
+  // Where weights take most of the time, FP8 is no faster, but the bytes of the partials count.
+  Arithmetic arithmetic(const Kernel& kernel, Precision allowed) const override {
+    return {.input = kernel.input, .rounds_partials = allowed != Precision::kA16};
+  }
+
+  const char* device_refusal(const Kernel&, const Device& device) const override {
+    if (device.capability != 90) return "it is for sm_90";
+    if (device.image != "sm_90") return "this build has no code for sm_90";
+    return shared_memory_refusal(kLargeSharedBytes, device);
+  }
+
+  const char* refusal(const Kernel&, const Problem&) const override { return nullptr; }
+
+  Plan arrange(const Kernel& kernel, const Problem& problem, const Device&) const override {
+    const Launch launch{
+        .kernel = &kernel, .row_warps = kernel.row_warps, .shared_bytes = kLargeSharedBytes};
+    return {launch, launch, expected_load(problem, kernel.tokens), true};
+  }
+
+  double estimate_us(const Plan& plan, const Problem& problem,
+                     const Device& device) const override {
+    return estimate_passes_us(plan, problem, device, estimate_gemm_us);
+  }
+
+  size_t workspace_bytes(const Problem& problem, const Device&) const override {
+    return usual_workspace(problem).bytes;
+  }
+};
+
+}  // namespace
+
+const Family& family() {
+  static const HopperExpertsFamily instance;
+  return instance;
+}
+
+}  // namespace anyfp4::core::hopper_experts

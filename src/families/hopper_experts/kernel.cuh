@@ -1,0 +1,82 @@
+// Hopper's kernel for an MoE's GEMMs: warp-specialized and persistent.
+//
+// As in hopper_linear/gemm.cuh, weights are wgmma's A operand and the tokens are its N, and each
+// consumer warpgroup owns 64 rows. But an expert's count of tokens is known only on the device, so:
+//   - a job's MMAs are only as wide as its tokens need;
+//   - jobs differ in length, and blocks take them by ticket;
+//   - one launch can run both GEMMs, so that the second fills the first one's last wave.
+// The next job's stages are loaded during an epilogue, and a warpgroup that is done starts on them.
+#pragma once
+
+#include "cuda/ptx/grid.cuh"
+#include "families/hopper_experts/loader.cuh"
+#include "families/hopper_experts/main_loop.cuh"
+#include "families/hopper_experts/output.cuh"
+#include "families/hopper_experts/scheduler.cuh"
+
+namespace anyfp4::core::hopper_experts {
+
+template <typename In, int kBlock, int kIndex>
+__device__ __forceinline__ void consume(const Params& params, Shared<kBlock, kIndex>& shared,
+                                        int warp) {
+  MainLoop<In, kBlock, kIndex> loop(shared, warp, params.gemms[0].step.weights.scale_code);
+  Output<In, kBlock, kIndex> output(shared, warp);
+  for (auto jobs = shared.job_ring();; jobs.advance()) {
+    jobs.wait_until_full();
+    const Job<kIndex>& job = shared.rest.jobs[jobs.stage()];
+    const int tokens = uniform(job.tokens);
+    if (tokens == 0) return;
+    if (warp / 4 < uniform(job.warpgroups)) {
+      float sums[kKernels[kIndex].tokens / 8][4];
+      loop.multiply(uniform(job.steps), tokens, sums);
+      output.finish(params.gemms[uniform(job.gemm)], job, tokens, sums);
+    } else {
+      loop.skip(uniform(job.steps));
+    }
+    __syncwarp();  // The first lane vouches for all of the warp's stores.
+    if (threadIdx.x == 0) ptx::arrive(jobs.empty(), 1);
+  }
+}
+
+// Blocks are (32, warps): the consumers, three loaders and the scheduler.
+template <typename In, int kBlock, int kIndex>
+__global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
+    kernel(const __grid_constant__ Params params) {
+  using Memory = Shared<kBlock, kIndex>;
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  constexpr int kProducerRegisters = 56;
+  constexpr int kConsumerRegisters =
+      (kKernel.registers * (Memory::kWarpgroups + 1) - kProducerRegisters) / Memory::kWarpgroups /
+      8 * 8;
+  static_assert(sizeof(Memory) <= kLargeSharedBytes);
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  auto& shared = *reinterpret_cast<Memory*>(bytes);
+
+  const int warp = uniform(threadIdx.y);
+  const int thread = threadIdx.x + 32 * warp;
+  if (thread == 32 * kKernel.warps()) {
+    ptx::prefetch_map(&params.gemms[0].weights[0]);
+    shared.stage_ring().init(kLoaderThreads + 1, kKernel.warps());  // One is for the weights.
+    shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
+    ptx::fence_async_proxy();
+  }
+  if (kKernel.is_fp8() && thread < 256) {
+    shared.rest.table[thread] = fp8_magnitudes(params.gemms[0].step.weights.scale_code, thread);
+  }
+  __syncthreads();
+  ptx::follow_previous_kernel();
+
+  if (const int producer = warp - kKernel.warps(); producer >= 0) {
+    ptx::give_up_registers<kProducerRegisters>();
+    if (producer < kLoaderThreads / 32) {
+      Loader<kBlock, kIndex>(params, shared, producer).run();
+    } else {
+      Scheduler<kBlock, kIndex>(params, shared).run();
+    }
+  } else {
+    ptx::take_registers<kConsumerRegisters>();
+    consume<In, kBlock, kIndex>(params, shared, warp);
+  }
+}
+
+}  // namespace anyfp4::core::hopper_experts

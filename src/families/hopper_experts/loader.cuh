@@ -1,0 +1,110 @@
+// The three warps that keep a block's ring full.
+//
+// TMA brings the weights, but it can't gather, so the tokens' rows come by cp.async,
+// swizzled as it would have. Beside busy tensor cores a warp issues only about one instruction in
+// ten cycles, so a copy is just one: its addresses are ready, and the offsets are constants.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+#include "families/hopper_experts/shared.cuh"
+
+namespace anyfp4::core::hopper_experts {
+
+template <int kBlock, int kIndex>
+class Loader {
+  using Memory = Shared<kBlock, kIndex>;
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  static constexpr int kPassTokens = kLoaderThreads / 8;
+  static constexpr int kRoundStages = 4 / Memory::kSteps;  // between updates of the addresses
+  static constexpr int kStageBytes = Memory::kSteps * kInputRowBytes;  // of a row of x
+
+ public:
+  __device__ Loader(const Params& params, Memory& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), ring_(shared.stage_ring()) {}
+
+  __device__ __forceinline__ void run() {
+    constexpr int kStep = 2 * kPassTokens;
+    for (auto jobs = shared_.job_ring();; jobs.advance()) {
+      jobs.wait_until_full();
+      const Job<kIndex>& job = shared_.rest.jobs[jobs.stage()];
+      const int tokens = uniform(job.tokens);
+      if (tokens == 0) break;
+      with_constant<kStep, round_up(kKernel.tokens, kStep), kStep>(
+          tokens, [&]<int kWidth>() { load<kWidth / kPassTokens>(job, tokens); });
+    }
+    // A thread's copies must not outlive it.
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+
+ private:
+  // Missing tokens, and strips past the expert's end, give junk that nothing stores.
+  template <int kPasses>
+  __device__ __forceinline__ void load(const Job<kIndex>& job, int tokens) {
+    const ExpertsGemm& gemm = params_.gemms[uniform(job.gemm)];
+    const int stages = ceil_div(uniform(job.steps), Memory::kSteps);
+    const int warpgroups = uniform(job.warpgroups);
+    const int first_strip = uniform(job.first_strip);
+    const CUtensorMap* weights = &gemm.weights[warpgroups - gemm.warpgroups];
+
+    const uint32_t token = 4 * warp_ + threadIdx.x / 8;
+    const uint32_t piece = threadIdx.x % 8;
+    const auto stride = static_cast<uint32_t>((kKernel.is_fp8() ? 1 : 2) * gemm.step.x_stride);
+    const uint8_t* from[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t row = job.x_rows[min(token + pass * kPassTokens, kKernel.tokens - 1)];
+      from[pass] =
+          ptx::offset_by(static_cast<const uint8_t*>(gemm.step.x) + 16 * piece, row, stride);
+    }
+    const uint32_t to =
+        ptx::shared_address(shared_.inputs) + token * kInputRowBytes + (piece ^ token % 8) * 16;
+    int bytes_left = 2 * gemm.step.inputs - 16 * piece;
+
+    const int asks_at = warp_ == 0 ? max(stages - kAskStages, 0) / kRoundStages * kRoundStages : -1;
+#pragma unroll 1
+    for (int first = 0; first < stages; first += kRoundStages) {
+      if (first == asks_at) Memory::ask_for_job();
+#pragma unroll
+      for (int i = 0; i < kRoundStages; ++i, ring_.advance()) {
+        if (i > 0 && first + i == stages) return;
+        ring_.wait_until_empty();
+        if (warp_ == (i + 1) % 3 && ptx::elect()) {
+          ptx::arrive_expecting(ring_.full(), 4 * warpgroups * Memory::kStripBytes);
+          ptx::copy_box(ptx::shared_address(shared_.weights[ring_.stage()]), weights,
+                        (first + i) * (Memory::kStripBytes / 8), first_strip, ring_.full(),
+                        params_.cache_policy);
+        }
+        const uint32_t stage_to = to + ring_.stage() * sizeof(typename Memory::Inputs);
+#pragma unroll
+        for (int step = 0; step < Memory::kSteps; ++step) {
+          const int offset = i * kStageBytes + step * kInputRowBytes;
+#pragma unroll
+          for (int pass = 0; pass < kPasses; ++pass) {
+            // With twelve tokens to a pass, every other one needs the other half of the swizzle.
+            // Rows of FP8 are padded to whole steps.
+            ptx::copy_async<16>((stage_to ^ pass % 2 * 64) +
+                                    (step * kKernel.tokens + pass * kPassTokens) * kInputRowBytes,
+                                from[pass] + offset,
+                                pass < kPasses - 2 || token + pass * kPassTokens < tokens,
+                                kKernel.is_fp8() || offset < bytes_left);
+          }
+        }
+        ptx::arrive_after_copies(ring_.full());
+      }
+#pragma unroll
+      for (const uint8_t*& row : from) row = ptx::opaque(row + kRoundStages * kStageBytes);
+      bytes_left -= kRoundStages * kStageBytes;
+    }
+  }
+
+  // About as long as the scheduler takes.
+  static constexpr int kAskStages = 4;
+
+  const Params& params_;
+  Memory& shared_;
+  const int warp_;
+  Ring<Memory::kStages> ring_;
+};
+
+}  // namespace anyfp4::core::hopper_experts

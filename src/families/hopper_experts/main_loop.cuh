@@ -1,0 +1,84 @@
+// A consumer warpgroup's way through the ring, at the width that a job's tokens need.
+//
+// It decodes a stage, multiplies, and waits, and the other warpgroups' MMAs fill its gaps. Decoding
+// ahead, as hopper_linear/main_loop.cuh does, takes registers that aren't there. And with several
+// widths in one kernel, ptxas runs every MMA alone if any is still in flight at the end of a loop.
+#pragma once
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/stages/operands.cuh"
+#include "families/hopper_experts/shared.cuh"
+
+namespace anyfp4::core::hopper_experts {
+
+template <typename In, int kBlock, int kIndex>
+class MainLoop {
+  using Memory = Shared<kBlock, kIndex>;
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  static constexpr int kMultiple = kTokenMultiple;
+  using Sums = float[kKernel.tokens / 8][4];
+
+ public:
+  __device__ MainLoop(const Memory& shared, int warp, ScaleCode code)
+      : weights_(ptx::shared_address(shared.weights[0][warp]),
+                 ptx::shared_address(shared.rest.table), code),
+        ring_(shared.stage_ring()),
+        inputs_(uniform(ptx::operand_address(ptx::shared_address(shared.inputs)))) {}
+
+  __device__ __forceinline__ void multiply(int steps, int tokens, Sums& sums) {
+    with_constant<kMultiple, kKernel.tokens, kMultiple>(
+        tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums); });
+  }
+
+  // For a warpgroup with no rows. If it ran ahead, it would take a barrier's old phase for a new
+  // one.
+  __device__ void skip(int steps) {
+#pragma unroll 1
+    for (; steps > 0; steps -= Memory::kSteps, ring_.advance()) {
+      ring_.wait_until_full();
+      if (ptx::elect()) ptx::arrive(ring_.empty(), 1);
+    }
+  }
+
+ private:
+  template <int kWidth>
+  __device__ __forceinline__ void multiply_at(int steps, Sums& sums) {
+    int done = 0;
+#pragma unroll 1
+    do {
+      ring_.wait_until_full();
+      uint32_t a[Memory::kSteps][4][4];
+#pragma unroll
+      for (int step = 0; step < Memory::kSteps; ++step) {
+        // A step past the end meets zeros in x. It repeats the last one's weights, since TMA's
+        // zeros would be scales that FP16 can't hold.
+        const uint32_t offset = ring_.stage() * sizeof(typename Memory::Weights) +
+                                (step > 0 && done + step < steps ? Memory::kStripBytes / 2 : 0);
+        const uint32_t x = inputs_ + ring_.stage() * (sizeof(typename Memory::Inputs) / 16) +
+                           step * (kKernel.tokens * kInputRowBytes / 16);
+        if constexpr (kKernel.is_fp8()) weights_.read_scales(offset);
+        weights_.read(offset);
+#pragma unroll
+        for (int mma = 0; mma < 4; ++mma) weights_.decode(mma, a[step][mma]);
+        ptx::pin(a[step]);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int mma = 0; mma < 4; ++mma) {
+          ptx::wgmma<In, kWidth>(sums, a[step][mma], x + 2 * mma, step + mma > 0 || done > 0);
+        }
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      if (ptx::elect()) ptx::arrive(ring_.empty(), 1);
+      ring_.advance();
+    } while ((done += Memory::kSteps) < steps);
+#pragma unroll
+    for (int i = 0; i < kWidth / 8; ++i) ptx::pin(sums[i]);
+  }
+
+  Operands<In, kBlock> weights_;
+  Ring<Memory::kStages> ring_;
+  const uint32_t inputs_;
+};
+
+}  // namespace anyfp4::core::hopper_experts

@@ -1,0 +1,36 @@
+// The parameters of Hopper's MoE kernels, and their entry points.
+#pragma once
+
+#include <cuda.h>
+
+#include "families/hopper_experts/job_order.h"
+#include "families/hopper_experts/kernels.h"
+#include "layer/steps.h"
+
+namespace anyfp4::core::hopper_experts {
+
+// An expert's rows are shared out evenly: the first `wide_blocks` have one warpgroup more.
+struct ExpertsGemm {
+  constexpr int first_warpgroup(uint32_t row_block) const {
+    return static_cast<int>(row_block * warpgroups + std::min(row_block, wide_blocks));
+  }
+
+  std::array<CUtensorMap, 2> weights;  // a box is a stage, of a narrow or of a wide block
+  GemmStep step;
+  uint32_t wide_blocks = 0;
+  int warpgroups = 0;
+  int steps = 0;               // along K
+  Dtype dtype = Dtype::kBf16;  // of the up GEMM's output
+};
+
+struct Params {
+  std::array<ExpertsGemm, 2> gemms;
+  JobOrder order;
+  uint32_t* tickets = nullptr;
+  uint64_t cache_policy = 0;  // for the weights
+};
+
+template <int kBlock>
+const void* entry(size_t row, Dtype dtype);
+
+}  // namespace anyfp4::core::hopper_experts

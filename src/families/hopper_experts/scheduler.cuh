@@ -1,0 +1,141 @@
+// The warp that takes a block's jobs, and reports them done.
+//
+// Finding a job is a chain of loads: the ticket, the tile, its slots, their scales. With a warp of
+// its own, that chain runs while the last job is still being loaded.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+#include "cuda/stages/elements.cuh"
+#include "cuda/stages/operands.cuh"
+#include "families/hopper_experts/shared.cuh"
+
+namespace anyfp4::core::hopper_experts {
+
+template <int kBlock, int kIndex>
+class Scheduler {
+  using Memory = Shared<kBlock, kIndex>;
+  static constexpr Kernel kKernel = kKernels[kIndex];
+
+ public:
+  __device__ Scheduler(const Params& params, Memory& shared)
+      : params_(params), shared_(shared), next_(shared.job_ring()), oldest_(shared.job_ring()) {}
+
+  __device__ __forceinline__ void run() {
+    const uint32_t tiles = read_routing(&params_.gemms[0].step.schedule.tally->tiles);
+    for (uint32_t ticket; (ticket = take_ticket()) < params_.order.jobs(tiles);) {
+      const JobOrder::Place place = params_.order.place(ticket, tiles);
+      describe(place);
+      if (place.gemm == 1) wait_for_inputs(place.tile);
+      publish();
+      retire_down_to(Memory::kJobs - 1);
+      // Not sooner, since a job taken early may end up waiting on a slow block.
+      Memory::wait_to_be_asked();
+    }
+    if (threadIdx.x == 0) shared_.rest.jobs[next_.stage()].tokens = 0;
+    publish();
+    retire_down_to(1);
+  }
+
+ private:
+  // atomicAdd() would come with a vote and a shuffle, to pool the lanes.
+  __device__ uint32_t take_ticket() const {
+    return uniform(threadIdx.x == 0 ? atomicInc(params_.tickets, INT_MAX) : 0);
+  }
+
+  __device__ __forceinline__ void describe(const JobOrder::Place& place) const {
+    const ExpertsGemm& gemm = params_.gemms[place.gemm];
+    const GemmStep& step = gemm.step;
+    const Packed& weights = step.weights;
+    const int4 tile = __ldcg(reinterpret_cast<const int4*>(step.schedule.tiles + place.tile));
+    const auto [expert, first, tokens, finished] = tile;
+    const int first_row = gemm.first_warpgroup(place.row_block) * kWarpgroupRows;
+
+    Job<kIndex>& job = shared_.rest.jobs[next_.stage()];
+    for (int row = 4 * threadIdx.x; row < min(job.kRows, weights.geometry.rows - first_row);
+         row += 4 * 32) {
+      const int64_t index = weights.row_index(expert, first_row + row);
+      ptx::copy_async<16>(ptx::shared_address(job.row_scales + row), weights.row_scales + index);
+      ptx::copy_async<16>(ptx::shared_address(job.bias + row), weights.bias + index, true,
+                          weights.bias != nullptr);
+    }
+    if (threadIdx.x == 0) {
+      job.gemm = place.gemm;
+      job.tile = place.tile;
+      job.expert = expert;
+      job.first = first;
+      job.tokens = tokens;
+      job.first_row = first_row;
+      job.first_strip = expert * (weights.geometry.rows / kStripRows) + first_row / kStripRows;
+      job.warpgroups = gemm.warpgroups + (place.row_block < gemm.wide_blocks ? 1 : 0);
+      job.steps = gemm.steps;
+    }
+
+    // One kind of load at a time, so that a lane's are all in flight together.
+    constexpr int kOwn = ceil_div(kKernel.tokens, 32);
+    uint32_t rows[kOwn];
+    float factors[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      rows[i] = first + min(static_cast<int>(threadIdx.x) + 32 * i, tokens - 1);
+      factors[i] =
+          kKernel.is_fp8() ? fp8_sums_factor(weights.scale_code) : sums_factor(weights.scale_code);
+    }
+    if (step.stage == Stage::kExpertsUp) {
+#pragma unroll
+      for (uint32_t& row : rows) row = read_routing(step.schedule.slot_of_row + row);
+      // A GEMM is linear, so a weight on its input can wait until the epilogue.
+      if (step.weights_on_input) {
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) factors[i] *= router_weight(step.routing, rows[i]);
+      }
+#pragma unroll
+      for (uint32_t& row : rows) row /= step.routing.top_k;
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn && kKernel.is_fp8(); ++i)
+      factors[i] *= __ldcg(step.x_scales + rows[i]);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (const int token = threadIdx.x + 32 * i; token < kKernel.tokens) {
+        job.x_rows[token] = rows[i];
+        job.factors[token] = factors[i];
+      }
+    }
+  }
+
+  // Some of the jobs that it waits for may be this block's own.
+  __device__ void wait_for_inputs(uint32_t tile) {
+    const int* finished = &params_.gemms[0].step.schedule.tiles[tile].finished;
+    while (__any_sync(~0U, ptx::load_acquiring(finished) < params_.order.row_blocks[0])) {
+      retire_down_to(Memory::kJobs);
+    }
+  }
+
+  __device__ void publish() {
+    ptx::arrive_after_copies(next_.full());
+    ptx::arrive(next_.full(), 1);
+    next_.advance();
+    ++open_;
+  }
+
+  // Waits until at most `most` jobs are open, and retires any others that have ended. The fence
+  // before a report takes a microsecond, which is why the consumers don't report for themselves.
+  __device__ void retire_down_to(int most) {
+    for (; open_ > most || (open_ > 0 && __all_sync(~0U, oldest_.is_released())); --open_) {
+      oldest_.wait_until_released();
+      const Job<kIndex>& job = shared_.rest.jobs[oldest_.stage()];
+      if (threadIdx.x == 0 && job.gemm == 0 && params_.order.row_blocks[1] > 0) {
+        ptx::add_releasing(&params_.gemms[0].step.schedule.tiles[job.tile].finished, 1);
+      }
+      oldest_.advance();
+    }
+  }
+
+  const Params& params_;
+  Memory& shared_;
+  Ring<Memory::kJobs> next_;
+  Ring<Memory::kJobs> oldest_;
+  int open_ = 0;
+};
+
+}  // namespace anyfp4::core::hopper_experts

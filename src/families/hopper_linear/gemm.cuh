@@ -1,0 +1,124 @@
+// Hopper's GEMM for BF16, FP16 and FP8 activations: warp-specialized and persistent.
+//
+// Weights are wgmma's A operand, decoded in registers, and the tokens are its N. Each consumer
+// warpgroup owns 64 rows and all of the tile's tokens. The warpgroups meet only at the ring's
+// barriers: each finishes its own rows, while the producers are already loading the next tile.
+//
+// For small layers, the warpgroups of a block can instead share 64 rows and take turns at the
+// stages, and the blocks of a cluster can share out K.
+#pragma once
+
+#include "families/hopper_linear/main_loop.cuh"
+#include "families/hopper_linear/output.cuh"
+#include "families/hopper_linear/producer.cuh"
+#include "families/hopper_linear/split.cuh"
+
+namespace anyfp4::core::hopper_linear {
+
+template <typename T, int kBlock, int kIndex>
+__device__ __forceinline__ void consume(const Params& params, uint8_t* shared_memory, int warp) {
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  constexpr WgmmaLayout kLayout(kKernel);
+  constexpr int kTokens = kKernel.tokens;
+  constexpr int kTeams = kKernel.row_warps / 4;
+  constexpr int kTurns = kKernel.k_warps;
+  static_assert(kTeams == 1 || kTurns == 1);
+  static_assert(kLayout.inputs + kTeams * kTurns * kInboxBytes<kTokens> <= kLayout.table);
+
+  const Gemm& gemm = params.gemm;
+  const uint32_t shared = ptx::shared_address(shared_memory);
+  const int team_index = kTeams > 1 ? warp / 4 : 0;
+  const int turn = kTurns > 1 ? warp / 4 : 0;
+  MainLoop<T, kBlock, kIndex> loop(shared, warp % 4 + 4 * team_index, turn,
+                                   gemm.weights.scale_code);
+  Team team(kWarpgroupRows, 128, shared_memory + team_index * kLayout.team_bytes,
+            kLayout.header_bytes);
+  team.thread = threadIdx.x + 32 * (warp % 4);
+  const int steps = StepRange<kLayout.stage_steps>(params).template count<kTurns>(turn);
+  const uint32_t inbox = shared + kLayout.inputs + 16 * team.thread;
+  ptx::follow_previous_kernel();
+
+  for_each_tile<kTokens, kTeams, true>(params, [&](const Task& task) {
+    // Narrow tiles come last, so a warpgroup that sits one out is done with the ring. The first
+    // releases the stages in its place.
+    if (team_index >= task.warpgroups) return;
+    const int arrivals = team_index == 0 ? 1 + kTeams - task.warpgroups : 1;
+    team.tile = own_share<kTokens>(params, task.tile);
+    team.first_row = task.first_row + team_index * kWarpgroupRows;
+    const HeaderPart<kTokens, kKernel.is_fp8()> header(params, team);
+    float sums[kTokens / 8][4] = {};
+    if (kTurns == 1 || steps > 0) loop.multiply(steps, task.tile.count, arrivals, sums);
+    if constexpr (kTurns > 1) {
+      add_across_block<kTokens, kTurns>(sums, inbox, turn);
+      if (turn > 0) return;
+    }
+    if (params.split_bits > 0) {
+      add_across_cluster<kTokens>(
+          params, sums, inbox + team_index * kInboxBytes<kTokens>,
+          shared + kLayout.barriers + Ring<kLayout.stages>::kBytes + 8 * team_index);
+      if (team.tile.count <= 0) return;
+    }
+    finish_tile<T, kLayout.slice_tokens, kLayout.output_boxes>(params, team, team_index, header,
+                                                               sums);
+  });
+  if (team.thread == 0) ptx::wait_for_stores();
+}
+
+// The ring's barriers, and after them one for each warpgroup's inbox.
+template <int kIndex>
+__device__ inline void init_barriers(const Params& params, uint32_t barriers) {
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  const Ring<WgmmaLayout(kKernel).stages> ring(barriers);
+  static_assert(ring.kBytes + 8 * kKernel.row_warps / 4 <= WgmmaLayout::kBarrierBytes);
+  ring.init(producer_arrivals(params), kKernel.row_warps);
+  if (params.split_bits > 0) {
+    for (int warpgroup = 0; warpgroup < kKernel.row_warps / 4; ++warpgroup) {
+      constexpr int kBytes = kInboxBytes<kKernel.tokens>;
+      const uint32_t barrier = barriers + ring.kBytes + 8 * warpgroup;
+      ptx::init_barrier(barrier, 1);
+      ptx::arrive_expecting(barrier, kBytes - (kBytes >> params.split_bits));
+    }
+  }
+  ptx::publish_barriers();
+  ptx::fence_async_proxy();
+}
+
+// Blocks are (32, warps), the consumers first.
+template <typename T, int kBlock, int kIndex>
+__global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThreads, 1)
+    gemm(const __grid_constant__ Params params) {
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  constexpr WgmmaLayout kLayout(kKernel);
+  constexpr int kWarpgroups = kKernel.warps() / 4;
+  // The producers hold an address for every 16 tokens, and the consumers get what is left.
+  constexpr int kProducerRegisters = kWarpgroups == 2 ? 88 : kWarpgroups == 3 ? 56 : 32;
+  constexpr int kConsumerRegisters =
+      (kKernel.registers * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
+  extern __shared__ __align__(1024) uint8_t shared[];
+
+  const Gemm& gemm = params.gemm;
+  const int warp = __shfl_sync(~0U, threadIdx.y, 0);
+  const int thread = threadIdx.x + 32 * warp;
+  if (thread == 32 * kKernel.warps()) {
+    ptx::prefetch_map(&params.weights);
+    if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
+    if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
+    if (params.stored_tokens > 0) ptx::prefetch_map(&params.out);
+    init_barriers<kIndex>(params, ptx::shared_address(shared) + kLayout.barriers);
+  }
+  if (kKernel.is_fp8() && thread < 256) {
+    reinterpret_cast<uint2*>(shared + kLayout.table)[thread] =
+        fp8_magnitudes(gemm.weights.scale_code, thread);
+  }
+  __syncthreads();
+
+  if (warp >= kKernel.warps()) {
+    ptx::give_up_registers<kProducerRegisters>();
+    produce<kBlock, kIndex>(params, ptx::shared_address(shared), thread % kProducerThreads);
+  } else {
+    ptx::take_registers<kConsumerRegisters>();
+    consume<T, kBlock, kIndex>(params, shared, warp);
+  }
+}
+
+}  // namespace anyfp4::core::hopper_linear

@@ -1,0 +1,26 @@
+// The build compiles this file once for each block size, for sm_90a alone.
+
+#include "cuda/entries.cuh"
+#include "families/hopper_linear/gemm.cuh"
+
+namespace anyfp4::core::hopper_linear {
+namespace {
+
+template <int kBlock>
+struct Kernels {
+  template <typename T, int kIndex>
+  static auto at() {
+    return gemm<T, kBlock, kIndex>;
+  }
+};
+
+}  // namespace
+
+template <int kBlock>
+const void* entry(size_t row, Dtype dtype) {
+  return entry_of<Kernels<kBlock>, kKernels.size()>(row, dtype);
+}
+
+template const void* entry<ANYFP4_BLOCK>(size_t, Dtype);
+
+}  // namespace anyfp4::core::hopper_linear

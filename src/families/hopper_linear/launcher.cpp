@@ -1,0 +1,90 @@
+#include <bit>
+#include <numeric>
+
+#include "cuda/stream.h"
+#include "cuda/tensor_map.h"
+#include "families/hopper_linear/params.h"
+
+namespace anyfp4::core::hopper_linear {
+namespace {
+
+const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) {
+  return (weights.geometry.block == 16 ? entry<16> : entry<32>)(kernel.row, dtype);
+}
+
+Params params_of(const Launch& launch, const GemmStep& step) {
+  const Kernel& kernel = *launch.kernel;
+  const WgmmaLayout layout(kernel);
+  const int64_t blocks = row_blocks(launch, step.outputs);
+  const int tokens = step.schedule.slots;
+  const int tiles = step.schedule.tile_count;
+  Params params{.weights = map_of_weights(step.weights, 1, launch.rows(), 64 * layout.stage_tiles),
+                .gemm = step,
+                .x_scales = step.x_scales,
+                .tokens = tokens,
+                .tiles = static_cast<uint32_t>(tiles),
+                .group = static_cast<uint32_t>(tiles_in_group(kernel, tiles, 1)),
+                .row_blocks = static_cast<uint32_t>(blocks),
+                .wide_blocks = static_cast<int>(blocks - launch.narrow_blocks),
+                .steps = ceil_div(step.inputs, step_columns(kernel)),
+                .split_bits = std::countr_zero(static_cast<unsigned>(launch.k_blocks)),
+                // Rows of FP8 are padded to whole steps.
+                .ragged = !kernel.is_fp8() && step.inputs % step_columns(kernel) != 0};
+
+  const auto map_of_x = [&](int tile_tokens) {
+    return map_of(step.x,
+                  {{kInputRowBytes / 2, 2, kInputRowBytes / 2},
+                   {tokens, (kernel.is_fp8() ? 1 : 2) * step.x_stride, round_up(tile_tokens, 8)},
+                   {params.steps, kInputRowBytes, layout.stage_steps}},
+                  CU_TENSOR_MAP_SWIZZLE_128B);
+  };
+  if (!params.ragged && tokens >= kernel.tokens) params.x[0] = map_of_x(kernel.tokens);
+  if (!params.ragged && tokens % kernel.tokens != 0) params.x[1] = map_of_x(tokens % kernel.tokens);
+  if (reinterpret_cast<uintptr_t>(step.out) % 16 == 0 && step.out_stride % 8 == 0 &&
+      step.outputs % 8 == 0) {
+    params.stored_tokens = std::gcd(kernel.tokens / launch.k_blocks, WgmmaLayout::kBoxTokens);
+    params.out = map_of(
+        step.out,
+        {{step.outputs, 2, kWarpgroupRows}, {tokens, 2 * step.out_stride, params.stored_tokens}},
+        CU_TENSOR_MAP_SWIZZLE_128B);
+  }
+  return params;
+}
+
+class HopperLinearLauncher final : public Launcher {
+ public:
+  void prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
+               const Backend& backend) const override {
+    backend.load(entry_for(kernel, weights, dtype), kLargeSharedBytes);
+    prepare_to_quantize(kernel, weights, dtype, backend);
+  }
+
+  void run(const Work& work, const Plan& plan) const override {
+    const Kernel& kernel = plan.kernel();
+    const Launch& launch = plan.first;
+    const WorkspaceLayout layout = usual_workspace(work.problem);
+    Sequence steps(work, plan, layout);
+    const Stream stream(*work.backend, work.queue);
+    stream.start(steps);
+    if (kernel.quantizes()) stream.quantize(quantize_for(steps.first, kernel.input, work, layout));
+
+    stream.bind_context();
+    const Params params = params_of(launch, steps.first);
+    const int64_t tiles = int64_t{params.row_blocks} * params.tiles;
+    // Parts of K are added up where the next tile's loads would go, so there is no next tile.
+    const int64_t blocks = launch.k_blocks * launch.k_warps > 1
+                               ? tiles * launch.k_blocks
+                               : std::min<int64_t>(tiles, work.backend->device().sm_count);
+    stream.launch(entry_for(kernel, params.gemm.weights, work.problem.dtype), params, blocks,
+                  dim3(32, launch.threads() / 32), launch.shared_bytes, launch.k_blocks);
+  }
+};
+
+}  // namespace
+
+const Launcher& launcher() {
+  static const HopperLinearLauncher instance;
+  return instance;
+}
+
+}  // namespace anyfp4::core::hopper_linear

@@ -1,0 +1,148 @@
+// How a consumer warpgroup gets its sums out.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/operands.cuh"
+#include "families/hopper_linear/pipeline.cuh"
+
+namespace anyfp4::core::hopper_linear {
+
+// A thread's part of its team's header. It is loaded before the main loop and stored after it.
+template <int kTokens, bool kFp8>
+class HeaderPart {
+  static constexpr int kScales = ceil_div(kTokens, 128);
+
+ public:
+  // The first 64 threads take a row's scale, and the others its bias.
+  __device__ HeaderPart(const Params& params, const Team& team) {
+    const Packed& weights = params.gemm.weights;
+    const int row = team.first_row + team.thread % kWarpgroupRows;
+    const float* values = team.thread < kWarpgroupRows ? weights.row_scales : weights.bias;
+    if (values != nullptr && row < weights.geometry.rows) {
+      value_ = values[row];
+    }
+#pragma unroll
+    for (int i = 0; i < kScales && kFp8; ++i) {
+      const int token = min(team.thread + 128 * i, team.tile.count - 1);
+      x_scales_[i] = params.x_scales[team.tile.first + token];
+    }
+  }
+
+  // Returns the factors of the tokens' sums. In FP8 they take the place of the slots.
+  __device__ auto store(const Team& team, ScaleCode code) const {
+    team.row_scales[team.thread] = value_;  // The biases follow the scales.
+    if constexpr (kFp8) {
+      auto* factors = reinterpret_cast<float*>(team.slots);
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) {
+        const int token = team.thread + 128 * i;
+        if (token < kTokens) factors[token] = x_scales_[i] * fp8_sums_factor(code);
+      }
+      return static_cast<const float*>(__builtin_assume_aligned(factors, 16));
+    } else {
+      return sums_factor(code);
+    }
+  }
+
+ private:
+  float value_ = 0;
+  float x_scales_[kScales];
+};
+
+// A tile, through TMA. All SMs finish their tiles at about the same
+// time, and ordinary stores would then hold the tensor cores up for as long as L2 takes over the
+// burst.
+template <typename T, int kTokens, int kBoxes, typename Factors>
+__device__ inline void store_as_boxes(const Params& params, const Team& team, int warpgroup,
+                                      const float (&sums)[kTokens / 8][4], Factors factors) {
+  constexpr int kBoxTokens = std::min(kTokens, int{WgmmaLayout::kBoxTokens});
+  const uint32_t lane = team.thread % 32;
+  const uint32_t warp = team.thread / 32;
+  const uint32_t row = warp * kStripRows + lane / 4;
+  const float scales[2] = {team.row_scales[row], team.row_scales[row + 8]};
+  const float bias[2] = {team.bias[row], team.bias[row + 8]};
+  const uint32_t own =
+      (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
+#pragma unroll
+  for (int index = 0; index < kTokens / kBoxTokens; ++index) {
+    const int first = index * kBoxTokens;
+    if (first >= team.tile.count) break;
+    const uint32_t box = ptx::shared_address(team.storage) + index % kBoxes * kBoxTokens * 128;
+#pragma unroll
+    for (int token = first; token < first + kBoxTokens; token += 16) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const auto finish = [&](int j) {
+          const float factor = factor_of(factors, token + m / 2 * 8 + 2 * (lane % 4) + j);
+          return fmaf(sums[token / 8 + m / 2][m % 2 * 2 + j] * factor, scales[m % 2], bias[m % 2]);
+        };
+        pairs[m] = ptx::round_pair<T>(finish(0), finish(1));
+      }
+      ptx::store_transposed(box + own + (token - first) * 128, pairs);
+    }
+    ptx::fence_async_proxy();
+    if constexpr (kBoxes * kBoxTokens < kTokens) {
+      // The next box takes the place of the first.
+      if (index == kBoxes - 1 && team.thread == 0) ptx::wait_for_stores<kBoxes - 2>();
+    }
+    ptx::sync_warpgroup(warpgroup);
+    if (team.thread != 0) continue;
+#pragma unroll 1
+    for (int token = 0; token < min(kBoxTokens, team.tile.count - first);
+         token += params.stored_tokens) {
+      ptx::store_box(&params.out, team.first_row, team.tile.first + first + token,
+                     box + token * 128);
+    }
+    ptx::commit_stores();
+  }
+}
+
+// For an output that TMA can't reach. A thread keeps to four columns, of every eighth token.
+template <typename T, typename Factors>
+__device__ inline void store_rows(const Gemm& gemm, const Team& team, const Sums& sums,
+                                  int first_token, Factors factors) {
+  constexpr int kQuads = kWarpgroupRows / 4;
+  const int row = 4 * (team.thread % kQuads);
+  const int room = gemm.outputs - team.first_row - row;
+  if (room <= 0) return;
+  const RowQuad<1> rows(team, gemm.weights, sums, row);
+  T* const out = static_cast<T*>(gemm.out) + team.first_row + row;
+  const bool whole = takes_quads(out, gemm.out_stride, room);
+  const int tokens = min(sums.tokens, team.tile.count - first_token);
+#pragma unroll 4
+  for (int token = team.thread / kQuads; token < tokens; token += 128 / kQuads) {
+    const Quad y = rows(token, factor_of(factors, first_token + token));
+    T* to = out + (team.tile.first + first_token + token) * gemm.out_stride;
+    if (whole) {
+      store_quad(to, y);
+    } else {
+      store_singly(to, y, room);
+    }
+  }
+}
+
+template <typename T, int kSlice, int kBoxes, int kTokens, bool kFp8>
+__device__ inline void finish_tile(const Params& params, const Team& team, int warpgroup,
+                                   const HeaderPart<kTokens, kFp8>& header,
+                                   const float (&sums)[kTokens / 8][4]) {
+  if (team.thread == 0) ptx::wait_for_stores();
+  ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
+  const auto factors = header.store(team, params.gemm.weights.scale_code);
+  if (params.stored_tokens > 0) {
+    ptx::sync_warpgroup(warpgroup);
+    return store_as_boxes<T, kTokens, kBoxes>(params, team, warpgroup, sums, factors);
+  }
+  const Sums staged(team, 1, kSlice);
+#pragma unroll 1
+  for (int first_token = 0; first_token < team.tile.count; first_token += kSlice) {
+    if (first_token > 0) ptx::sync_warpgroup(warpgroup);  // The last slice has been read.
+    staged.put_slice<kSlice>(0, first_token, team.thread / 32 * kStripRows, sums);
+    ptx::sync_warpgroup(warpgroup);
+    store_rows<T>(params.gemm, team, staged, first_token, factors);
+  }
+}
+
+}  // namespace anyfp4::core::hopper_linear

@@ -1,0 +1,37 @@
+// The parameters of Hopper's linear kernels, and their entry points.
+#pragma once
+
+#include <cuda.h>
+
+#include "families/hopper_linear/kernels.h"
+#include "layer/steps.h"
+
+namespace anyfp4::core::hopper_linear {
+
+// There is one block to an SM, and they take the work in turn, in the order of BlockParams.
+struct Params {
+  CUtensorMap weights;  // a box is a stage
+  // Unless x is ragged: [steps][tokens][128 bytes], and a box is a stage, swizzled. The second is
+  // for a tile that isn't full, since a row of zeros takes several times as long as a real one.
+  std::array<CUtensorMap, 2> x;
+  CUtensorMap out;  // a box is a warpgroup's rows for `stored_tokens` tokens, swizzled
+  Gemm gemm;
+  const float* x_scales;  // in FP8, one for each token
+  int tokens;
+  uint32_t tiles;
+  uint32_t group;  // of tiles
+  uint32_t row_blocks;
+  int wide_blocks;    // of rows; the rest are narrow
+  int steps;          // along K
+  int split_bits;     // log2 of the blocks in a cluster
+  int stored_tokens;  // 0 unless the output is aligned well enough for TMA
+  bool ragged;        // x isn't whole steps
+};
+
+// In shared memory, the distance between the steps of a tile's x: whole periods of the swizzle.
+constexpr uint32_t step_bytes(int tokens) { return (tokens + 7) / 8U * 8 * kInputRowBytes; }
+
+template <int kBlock>
+const void* entry(size_t row, Dtype dtype);
+
+}  // namespace anyfp4::core::hopper_linear

@@ -1,0 +1,67 @@
+// What the producers and the consumers of a block agree on: the order of the work.
+#pragma once
+
+#include "cuda/stages/ring.cuh"
+#include "families/hopper_linear/params.h"
+
+namespace anyfp4::core::hopper_linear {
+
+__device__ inline int rank_in_cluster(const Params& params) {
+  return blockIdx.x & ((1 << params.split_bits) - 1);
+}
+
+// This block's part of K, in steps. Blocks get whole stages, and each at least one.
+template <int kStageSteps>
+struct StepRange {
+  __device__ explicit StepRange(const Params& params) {
+    const int stages = ceil_div(params.steps, kStageSteps);
+    const int rank = rank_in_cluster(params);
+    first = (stages * rank >> params.split_bits) * kStageSteps;
+    end = min((stages * (rank + 1) >> params.split_bits) * kStageSteps, params.steps);
+  }
+
+  // How many of them a warpgroup has, if kTurns take the stages in turn.
+  template <int kTurns>
+  __device__ int count(int turn) const {
+    constexpr int kRound = kTurns * kStageSteps;
+    const int rest = (end - first) % kRound - turn * kStageSteps;
+    return (end - first) / kRound * kStageSteps + min(max(rest, 0), kStageSteps);
+  }
+
+  int first;
+  int end;
+};
+
+struct Task {
+  TokenTile tile;
+  int first_row;
+  int warpgroups;  // that have rows
+};
+
+// Calls visit(task) for each of this block's tiles.
+template <int kTokens, int kWarpgroups, bool kWholeWarp, typename Visitor>
+__device__ __forceinline__ void for_each_tile(const Params& params, Visitor visit) {
+  const uint32_t blocks_per_group = params.row_blocks * params.group;
+  for (uint32_t first = 0, block = blockIdx.x >> params.split_bits;;
+       block += gridDim.x >> params.split_bits) {
+    first += block / blocks_per_group * params.group;
+    block %= blocks_per_group;
+    if (first >= params.tiles) return;
+    // The last group may be short. Gaps in it would leave some blocks with an extra tile.
+    const uint32_t group = min(params.group, params.tiles - first);
+    const int row_block = block / group;
+    if (row_block >= params.row_blocks) return;
+    const int first_token = (first + block % group) * kTokens;
+    const int count = min(kTokens, params.tokens - first_token);
+    // Only if the vote and the __syncwarp() show ptxas that the lanes stay together does it keep
+    // the ring and the descriptors in uniform registers.
+    if (kWholeWarp && !__any_sync(~0U, count > 0)) continue;
+    const int narrow_before = row_block - params.wide_blocks;
+    visit(Task{{0, first_token, count},
+               (row_block * kWarpgroups - max(narrow_before, 0)) * kWarpgroupRows,
+               narrow_before < 0 ? kWarpgroups : kWarpgroups - 1});
+    if constexpr (kWholeWarp) __syncwarp();
+  }
+}
+
+}  // namespace anyfp4::core::hopper_linear

@@ -1,0 +1,21 @@
+#include "layer/launcher.h"
+
+namespace anyfp4::core {
+
+Work Work::piece(int64_t first_token, int64_t most) const {
+  const auto offset = [&](int64_t stride, Dtype dtype) {
+    return first_token * stride * bytes_of(dtype);
+  };
+  Work part = *this;
+  part.problem.tokens = std::min(most, problem.tokens - first_token);
+  part.x = static_cast<const uint8_t*>(x) + offset(x_stride, problem.dtype);
+  part.out = static_cast<uint8_t*>(out) + offset(out_stride, problem.dtype);
+  if (!problem.is_moe()) return part;
+  part.routing.ids =
+      static_cast<const uint8_t*>(routing.ids) + offset(routing.top_k, routing.ids_dtype);
+  part.routing.weights =
+      static_cast<const uint8_t*>(routing.weights) + offset(routing.top_k, routing.weights_dtype);
+  return part;
+}
+
+}  // namespace anyfp4::core

@@ -1,0 +1,48 @@
+// How the passes that families share divide a call's workspace.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "plan/problem.h"
+
+namespace anyfp4::core {
+
+struct WorkspaceNeeds {
+  bool fp32_rows = false;  // between the steps, and so x is always copied
+  bool quantizes = false;
+  bool block_scales = false;
+  bool input_row_for_each_slot = false;  // for a GEMM that can't gather
+  int64_t spare_scale_rows = 0;
+};
+
+// Offsets in bytes.
+struct WorkspaceLayout {
+  WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& needs);
+
+  // Makes room at the end.
+  size_t take(size_t count, size_t element_bytes) {
+    return std::exchange(bytes, bytes + round_up(count * element_bytes, size_t{128}));
+  }
+
+  size_t input = 0;
+  size_t quantized = 0;  // the input's rows, and later the hidden ones
+  size_t row_scales = 0;
+  size_t block_scales = 0;
+  size_t tiles = 0;
+  size_t slot_of_row = 0;
+  size_t row_of_slot = 0;
+  size_t tally = 0;
+  size_t counters = 0;
+  size_t hidden = 0;
+  size_t partials = 0;
+  size_t bytes = 0;
+  bool copies_input;
+};
+
+// For GPU kernels that take 16 bits or, where the layer allows it, FP8.
+inline WorkspaceLayout usual_workspace(const Problem& problem) {
+  return {problem, {.quantizes = problem.precision != Precision::kA16}};
+}
+
+}  // namespace anyfp4::core
