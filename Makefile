@@ -11,6 +11,7 @@ PACKAGES := cmake g++ ninja-build libcli11-dev libfmt-dev libhwy-dev nlohmann-js
 WITH_PYTHON := -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 # The newest transformers, which whole models are tested on too.
 NEWEST := $(abspath $(VENV))/newest
+WHOLE_MODELS := architectures fine_tuning pretrained text transformers
 VLLM := $(abspath $(VENV))/vllm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 NEED_TENSORRT := integrations/tensorrt/plugin tests/tensorrt
@@ -19,7 +20,7 @@ CLANG_TIDY ?= clang-tidy-22
 TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
 .PHONY: run check program package test test-build test-install test-vllm test-tensorrt test-twins
-.PHONY: test-aarch64 fit lint format sanitize fuzz dist
+.PHONY: test-aarch64 test-architectures fit lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -70,8 +71,10 @@ test-build: $(VENV)/ready
 test: test-build
 	$(BUILD)/tests/anyfp4_tests
 	PYTHONPATH=$(BUILD)/python $(BIN)/pytest
-	PYTHONPATH=$(BUILD)/python:$(NEWEST) $(BIN)/pytest tests/python/test_pretrained.py \
-	  tests/python/test_text.py
+	PYTHONPATH=$(BUILD)/python:$(NEWEST) $(BIN)/pytest $(WHOLE_MODELS:%=tests/python/test_%.py)
+
+test-architectures: test-build
+	PYTHONPATH=$(BUILD)/python $(BIN)/pytest tests/python/test_architectures.py --all-architectures
 
 # It builds the CPU's code again, as pip does on a machine with none of the libraries.
 test-install: $(VENV)/ready

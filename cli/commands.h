@@ -26,6 +26,7 @@ struct PlanOptions {
   std::string precision;
   std::vector<int64_t> tokens;
   int64_t tensor_parallel = 1;
+  int64_t expert_parallel = 1;
   bool why = false;
   bool json = false;
 };
@@ -60,6 +61,9 @@ struct QuantizeOptions {
   std::string in;
   std::string out;
   std::string format = "nvfp4";
+  std::string scales = "search";
+  std::vector<std::string> ignore;
+  std::vector<std::string> only;
   bool json = false;
 };
 

@@ -34,15 +34,18 @@ int run(int argc, char** argv) {
   app.require_subcommand(1);
 
   PlanOptions plan_options;
-  CLI::App& plan_command =
-      *app.add_subcommand("plan", "Show a model's kernels and memory; needs no weights and no GPU");
-  plan_command.add_option("path", plan_options.path, "The checkpoint's folder")->required();
+  CLI::App& plan_command = *app.add_subcommand(
+      "plan", "Show whether a model fits, and its kernels; needs no weights and no GPU");
+  plan_command
+      .add_option("path", plan_options.path, "A folder, or with the Python package a hub id")
+      ->required();
   plan_command.add_option("--gpu", plan_options.gpu,
-                          "Such as sm_120, or cpu (default: this machine's device)");
+                          "Such as rtx5090, sm_120 or cpu (default: this machine's device)");
   plan_command.add_option("--precision", plan_options.precision,
                           "a16, a8 or a4 (default: what the checkpoint declares)");
   add_tokens(plan_command, plan_options.tokens, "1,4096");
   plan_command.add_option("--tp", plan_options.tensor_parallel, "Tensor-parallel ranks");
+  plan_command.add_option("--ep", plan_options.expert_parallel, "Expert-parallel ranks");
   plan_command.add_flag("--why", plan_options.why, "Say why each other kernel was passed over");
   plan_command.add_flag("--json", plan_options.json, "Print JSON");
 
@@ -70,11 +73,21 @@ int run(int argc, char** argv) {
   add_run_options(bench_command, bench_options.run, "1,16,256");
 
   QuantizeOptions quantize_options;
-  CLI::App& quantize_command =
-      *app.add_subcommand("quantize", "Write a weight-only FP4 checkpoint from a 16-bit one");
-  quantize_command.add_option("in", quantize_options.in, "The 16-bit model's folder")->required();
+  CLI::App& quantize_command = *app.add_subcommand(
+      "quantize", "Write a weight-only FP4 checkpoint from a 16-bit or FP8 one");
+  quantize_command.add_option("in", quantize_options.in, "The model's folder")->required();
   quantize_command.add_option("out", quantize_options.out, "A new or empty folder")->required();
   quantize_command.add_option("--format", quantize_options.format, "nvfp4 (default) or mxfp4");
+  quantize_command
+      .add_option("--scales", quantize_options.scales,
+                  "NVFP4's block scales: search (default) for the least error, or max")
+      ->check(CLI::IsMember({"search", "max"}).description(""));
+  quantize_command.add_option("--ignore", quantize_options.ignore, "Globs of modules to leave")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  quantize_command.add_option("--only", quantize_options.only, "Globs of modules to quantize")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   quantize_command.add_flag("--json", quantize_options.json, "Print JSON");
 
   TuneOptions tune_options;

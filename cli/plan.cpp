@@ -1,5 +1,7 @@
 #include "model/plan.h"
 
+#include <fmt/ranges.h>
+
 #include <set>
 
 #include "commands.h"
@@ -19,6 +21,49 @@ void print_reasons(const Report& layer) {
       fmt::print("  not {}: {}\n", kernel, reason.get<std::string>());
     }
   }
+}
+
+void print_memory(const Report& report) {
+  const Report& memory = report["memory"];
+  const int64_t total = memory["total_bytes"];
+  const int64_t available = memory["device_bytes"];
+  const bool alone = report["tensor_parallel"] == 1 && report["expert_parallel"] == 1;
+  const char* bound = memory["counts_all"] ? "" : "at least ";
+  fmt::print("\nFP4 weights: {}{}. Workspace, shared by all layers: {}.\n",
+             format_bytes(report["packed_bytes"]), alone ? "" : " on the largest rank",
+             format_bytes(report["workspace_bytes"]));
+  fmt::print("Other weights: {}{}. In all: {}{}.\n", bound, format_bytes(memory["other_bytes"]),
+             bound, format_bytes(total));
+  const std::string room = fmt::format("the {} of {} {}", format_bytes(available),
+                                       alone ? "one" : "each", report["device"].get<std::string>());
+  if (memory["verdict"] == "too large") {
+    fmt::print("It does not fit in {}: it needs {}{:.1f} times as much.\n", room, bound,
+               static_cast<double>(total) / static_cast<double>(available));
+  } else if (memory["verdict"] == "unknown") {
+    fmt::print("Whether it fits is not known{}.\n",
+               available == 0 ? ", since this GPU's memory isn't" : " without its tensors' sizes");
+  } else {
+    fmt::print("It {} in {}, which leaves {} for the KV cache and activations.\n",
+               memory["verdict"] == "fits" ? "fits" : "barely fits", room,
+               format_bytes(available - total));
+  }
+}
+
+void print_speed(const Report& report, const std::vector<int64_t>& tokens) {
+  const Report& memory = report["memory"];
+  if (const Report& most = memory["most_tokens_per_second"]; most.is_number()) {
+    fmt::print("A token reads {} of weights, so one sequence decodes at most {:.0f} tokens/s.\n",
+               format_bytes(memory["read_per_token"]), most.get<double>());
+  }
+  std::vector<std::string> times;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    double us = 0;
+    for (const Report& layer : report["layers"]) {
+      us += layer["count"].get<double>() * layer["plans"][i]["estimated_us"].get<double>();
+    }
+    times.push_back(fmt::format("{:.2f} ms for {} token(s)", us / 1000, tokens[i]));
+  }
+  fmt::print("The FP4 layers are estimated, not measured, to take {}.\n", fmt::join(times, ", "));
 }
 
 void print_plan(const Report& report, const std::vector<int64_t>& tokens) {
@@ -59,10 +104,8 @@ void print_plan(const Report& report, const std::vector<int64_t>& tokens) {
     fmt::print("\n");
     print_table(rows, 2);
   }
-  fmt::print("\nFP4 weights: {}{}. Workspace, shared by all layers: {}.\n",
-             format_bytes(report["packed_bytes"]),
-             report["tensor_parallel"] == 1 ? "" : " on the largest rank",
-             format_bytes(report["workspace_bytes"]));
+  print_memory(report);
+  if (report["capability"] != 0) print_speed(report, tokens);
   for (const std::string& note : notes) fmt::print("Note: {}.\n", note);
 }
 
@@ -71,7 +114,8 @@ void print_plan(const Report& report, const std::vector<int64_t>& tokens) {
 int plan(const PlanOptions& options) {
   core::ModelPlanOptions model{
       .precision = parse_option<core::Precision>("precision", options.precision),
-      .tensor_parallel = options.tensor_parallel};
+      .tensor_parallel = options.tensor_parallel,
+      .expert_parallel = options.expert_parallel};
   if (!options.tokens.empty()) model.tokens = options.tokens;
   const core::Device device = options.gpu.empty() ? *core::find_backend("").tuned_device()
                                                   : core::describe_device(options.gpu);

@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "checkpoint/scanner.h"
+#include "checkpoint/names.h"
 #include "commands.h"
 #include "output.h"
 
@@ -30,7 +30,9 @@ void print_summary(const QuantizeSummary& summary, const QuantizeOptions& option
 }  // namespace
 
 int quantize(const QuantizeOptions& options) {
-  const auto format = parse<Format>("format", options.format);
+  const Recipe recipe{parse<Format>("format", options.format),
+                      options.scales == "max" ? Scales::kMax : Scales::kSearch, options.ignore,
+                      options.only};
   // So that the partial output is removed. A file size limit then fails the write instead.
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     if (std::signal(signal, note_interruption) == SIG_IGN) std::signal(signal, SIG_IGN);
@@ -39,7 +41,7 @@ int quantize(const QuantizeOptions& options) {
 
   std::optional<Progress> progress;
   const QuantizeSummary summary =
-      quantize_model(options.in, options.out, format, [&](const std::string& tensor, size_t total) {
+      quantize_model(options.in, options.out, recipe, [&](const std::string& tensor, size_t total) {
         require(interrupted == 0, "interrupted, so {} was not written", options.out);
         if (!progress) progress.emplace(total);
         progress->start(tensor);

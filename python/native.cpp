@@ -269,12 +269,13 @@ std::string plan_layer(const Layer& layer, int64_t tokens, int64_t top_k, int32_
 }
 
 std::string plan_folder(const std::filesystem::path& folder, const Text& gpu, const Text& precision,
-                        int64_t tokens, int64_t tensor_parallel) {
+                        int64_t tokens, int64_t tensor_parallel, int64_t expert_parallel) {
   PlanOptions options;
   options.gpu = c_text(gpu);
   options.precision = c_text(precision);
   options.tokens = tokens;
   options.tensor_parallel = tensor_parallel;
+  options.expert_parallel = expert_parallel;
   return plan_model(folder, options);
 }
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from anyfp4.pretrained import find_folder
+from anyfp4._hub import find_folder
 from anyfp4.text import is_quantized
 
 model, prompt, store = sys.argv[1:]

@@ -10,10 +10,12 @@ add_library(anyfp4_core STATIC
   checkpoint/deepseek_v4.cpp
   checkpoint/dialects.cpp
   checkpoint/files.cpp
+  checkpoint/float_weights.cpp
   checkpoint/gpt_oss.cpp
   checkpoint/integrity.cpp
   checkpoint/json_stream.cpp
   checkpoint/modelopt.cpp
+  checkpoint/names.cpp
   checkpoint/quark.cpp
   checkpoint/safetensors.cpp
   checkpoint/scanner.cpp
@@ -27,6 +29,7 @@ add_library(anyfp4_core STATIC
   layer/sequence.cpp
   layer/storage.cpp
   model/architectures.cpp
+  model/footprint.cpp
   model/plan.cpp
   plan/cost.cpp
   plan/device.cpp
@@ -77,11 +80,15 @@ target_link_options(anyfp4 PRIVATE
 add_library(anyfp4_quantizer STATIC
   quantize/configs.cpp
   quantize/encode.cpp
+  quantize/filter.cpp
   quantize/output_folder.cpp
   quantize/quantize.cpp
+  quantize/roles.cpp
   quantize/selection.cpp
   quantize/shard_writer.cpp)
 target_link_libraries(anyfp4_quantizer PUBLIC anyfp4_core)
+# A fused multiply-add would let the search choose otherwise on Arm than on x86.
+target_compile_options(anyfp4_quantizer PRIVATE -ffp-contract=off)
 
 # Random layers, the reference, timing and tuning.
 add_library(anyfp4_harness STATIC

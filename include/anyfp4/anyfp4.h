@@ -337,11 +337,13 @@ ANYFP4_API anyfp4_status anyfp4_checkpoint_moe(const anyfp4_checkpoint* checkpoi
 /* These five are for engines that load a model's other tensors, or that split layers among GPUs.
  * Through them an engine needs no rule about any dialect, and reads the same files as we do. */
 
-/* As JSON: "matrices", every FP4 matrix; and "files", the other tensors that count in each file. */
+/* As JSON: "matrices", every FP4 matrix; "files", the other tensors that count in each file; and
+ * "fp8", those of them that are FP8 weights, each with the tensors that belong to it. */
 ANYFP4_API anyfp4_status anyfp4_checkpoint_contents(const anyfp4_checkpoint* checkpoint,
                                                     const char** json);
 
-/* The same "files" for any folder of safetensors files, FP4 or not. */
+/* The same "files" for any folder of safetensors files, FP4 or not, and "fp4": whether any of its
+ * tensors look like FP4 codes with their scales. */
 ANYFP4_API anyfp4_status anyfp4_list_tensors(const char* folder, const char** json);
 
 /* A view of one matrix. Its codes and scales are valid until the checkpoint is closed, and its
@@ -350,7 +352,7 @@ ANYFP4_API anyfp4_status anyfp4_checkpoint_weight(const anyfp4_checkpoint* check
                                                   const char* name, anyfp4_weight* weight);
 
 /* Writes one matrix as [rows, columns] of `dtype`, in host memory, for a module that isn't a linear
- * layer. Its pre_quant_scale is included. */
+ * layer. Its pre_quant_scale is included. The name of a tensor of FP8 weights works too. */
 ANYFP4_API anyfp4_status anyfp4_checkpoint_dequantize(const anyfp4_checkpoint* checkpoint,
                                                       const char* name, int32_t dtype, void* out);
 
@@ -361,10 +363,11 @@ ANYFP4_API anyfp4_status anyfp4_describe_declaration(const char* config, const c
 
 typedef struct anyfp4_plan_options {
   size_t size;
-  const char* gpu;         /* such as "sm_120", or "cpu"; NULL: this machine's default device */
+  const char* gpu;         /* such as "rtx5090", "sm_120" or "cpu"; NULL: this machine's device */
   const char* precision;   /* NULL: what the checkpoint declares */
   int64_t tokens;          /* 0: a decode batch and a prefill batch */
   int64_t tensor_parallel; /* 0 means 1 */
+  int64_t expert_parallel; /* likewise: the ranks among which whole experts are dealt */
 } anyfp4_plan_options;
 
 /* The kernels and memory of a whole model, as JSON. It needs only the config files, and no GPU. */

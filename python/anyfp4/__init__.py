@@ -18,6 +18,7 @@ __all__ = [
     "Plan",
     "Weight",
     "__version__",
+    "enable_transformers",
     "from_pretrained",
     "plan",
     "route",
@@ -30,8 +31,18 @@ def from_pretrained(
     """A transformers model from an FP4 checkpoint's folder or hub id, with our layers in it.
 
     `precision` defaults to what each layer declares. Other options, such as `dtype`, `revision` or
-    `attn_implementation`, are transformers' own.
+    `device_map`, are transformers' own.
     """
     from .pretrained import load
 
     return load(model, device, precision, **options)
+
+
+def enable_transformers() -> None:
+    """From now on transformers' own classes, and `pipeline`, load FP4 checkpoints with our layers.
+
+    Other checkpoints load as they did.
+    """
+    from ._transformers.takeover import enable
+
+    enable()

@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import io
 import os
+import subprocess
 import sys
 from pathlib import Path
 
+from ._hub import is_hub_id, outline_of
 from ._native import CheckpointError
-from ._program import PROGRAM
+from ._program import PROGRAM, printable
 
 PRECISIONS = ("a16", "a8", "a4")
 MORE_HELP = """
@@ -64,11 +66,25 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def plan_from_hub(model: str) -> int:
+    try:
+        with outline_of(model) as folder:
+            arguments = [folder if own == model else own for own in sys.argv[1:]]
+            result = subprocess.run([PROGRAM, *arguments], stderr=subprocess.PIPE, text=True)
+    except CheckpointError as error:
+        print(f"anyfp4: {printable(str(error))}", file=sys.stderr)
+        return 2
+    print(result.stderr.replace(str(folder), printable(model)), end="", file=sys.stderr)
+    return result.returncode
+
+
 def run() -> int:
     if sys.argv[1:] in (["-h"], ["--help"]):
         status = os.spawnv(os.P_WAIT, PROGRAM, ["anyfp4", "--help"])
         print(MORE_HELP.lstrip())
         return status
+    if sys.argv[1:2] == ["plan"] and (model := next(filter(is_hub_id, sys.argv[2:]), None)):
+        return plan_from_hub(model)
     if sys.argv[1:2] not in (["generate"], ["perplexity"]):
         os.execv(PROGRAM, ["anyfp4", *sys.argv[1:]])
 
@@ -87,11 +103,11 @@ def run() -> int:
     try:
         getattr(text, arguments.command)(arguments)
     except (CheckpointError, MemoryError, OSError, ValueError) as error:
-        print(f"anyfp4: {text.printable(str(error))}", file=sys.stderr)
+        print(f"anyfp4: {printable(str(error))}", file=sys.stderr)
         return 2
     except Exception as error:  # transformers meets a damaged file in many ways.
         cause = f"{arguments.model}: {type(error).__name__}: {error}"
-        print(f"anyfp4: {text.printable(cause)}", file=sys.stderr)
+        print(f"anyfp4: {printable(cause)}", file=sys.stderr)
         return 2
     return 0
 

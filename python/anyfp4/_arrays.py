@@ -1,5 +1,6 @@
 """One way to handle torch tensors and NumPy arrays. Torch is used only if the caller has it."""
 
+import functools
 import sys
 from typing import Any, TypeAlias
 
@@ -24,9 +25,15 @@ def require_array(name: str, value: object) -> None:
         )
 
 
+# Spelling a dtype or a device takes a microsecond, and every call of a layer needs several.
+@functools.cache
+def _name_of(dtype_or_device: object) -> str:
+    return str(dtype_or_device).removeprefix("torch.")
+
+
 def dtype_name(array: Array) -> str:
     """Spelled alike for both kinds. A NumPy dtype of the other byte order matches no name."""
-    return str(array.dtype).removeprefix("torch.")
+    return _name_of(array.dtype)
 
 
 def dtype_code(name: str, array: Array, allowed: dict[str, int]) -> int:
@@ -37,7 +44,7 @@ def dtype_code(name: str, array: Array, allowed: dict[str, int]) -> int:
 
 
 def device_of(array: Array) -> str:
-    return "cpu" if isinstance(array, np.ndarray) else str(array.device)
+    return "cpu" if isinstance(array, np.ndarray) else _name_of(array.device)
 
 
 def require_on(device: str, name: str, array: Array) -> None:
@@ -113,7 +120,8 @@ def fresh_copy(array: Array) -> Array:
 def current_stream(array: Array) -> int:
     if isinstance(array, np.ndarray) or not array.is_cuda:
         return 0
-    return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+    # What torch's own compiled code calls. The public function builds an object each time.
+    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()))
 
 
 def to_numpy(name: str, value: object, dtype: type[np.generic]) -> Array:

@@ -1,5 +1,6 @@
 """The C++ program, which the package carries."""
 
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,6 +14,11 @@ PREFILL = 4096
 
 _Layer = TypeVar("_Layer", Linear, MoE)
 _tuned: set[str] = set()
+
+
+def printable(text: str) -> str:
+    """What a model or a file says must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def admitted(make: Callable[[], _Layer], top_k: int) -> _Layer:

@@ -127,7 +127,24 @@ class Storage:
         scales = empty_bytes(where, *experts, info.rows, info.columns // info.block)
         for array in (codes, *self.arrays[-1:]):
             finish_work_on(array)
-        floats: dict[str, Any] = {
+        floats = self._fill(index, info, _arrays.address(codes), _arrays.address(scales))
+        if where != device:
+            codes, scales = (
+                sys.modules["torch"].as_tensor(own).to(device) for own in (codes, scales)
+            )
+        return Weight(
+            info.format, codes, scales, high_nibble_first=info.high_nibble_first, **floats
+        )
+
+    def floats(self) -> list[dict[str, Any]]:
+        """All of each weight but its codes and block scales."""
+        for array in self.arrays[-1:]:
+            finish_work_on(array)
+        return [self._fill(i, info, 0, 0) for i, info in enumerate(self.weight_infos())]
+
+    def _fill(self, index: int, info: WeightInfo, codes: int, scales: int) -> dict[str, Any]:
+        experts = (self.info.experts,) if self.info.experts else ()
+        floats = {
             name: np.empty((*experts, *shape), np.float32) if present else None
             for name, shape, present in (
                 ("global_scale", (), True),
@@ -137,10 +154,6 @@ class Storage:
                 ("bias", (info.rows,), info.has_bias),
             )
         }
-        arrays = (codes, scales, *floats.values())
-        self.native().unpack(index, [0 if own is None else _arrays.address(own) for own in arrays])
-        if where != device:
-            codes, scales = (sys.modules["torch"].as_tensor(own).to(device) for own in arrays[:2])
-        return Weight(
-            info.format, codes, scales, high_nibble_first=info.high_nibble_first, **floats
-        )
+        addresses = [0 if own is None else _arrays.address(own) for own in floats.values()]
+        self.native().unpack(index, [codes, scales, *addresses])
+        return floats

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from os import PathLike
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from . import _native
 from ._arguments import layer_options
 from ._arrays import Array
+from ._hub import is_hub_id, outline_of
 from ._storage import Storage
 from .layers import Linear, MoE
 from .weight import Weight
@@ -33,9 +35,14 @@ class Checkpoint:
 
     @cached_property
     def contents(self) -> dict[str, Any]:
-        """Every FP4 matrix under "matrices", and each file's other tensors under "files"."""
+        """Every FP4 matrix under "matrices", each file's other tensors under "files", and those of
+        them that are FP8 weights under "fp8"."""
         contents: dict[str, Any] = json.loads(self._native.contents())
         return contents
+
+    @cached_property
+    def _fp8_shapes(self) -> dict[str, list[int]]:
+        return {own["tensor"]: own["shape"] for own in self.contents["fp8"]}
 
     def weight(self, name: str) -> Weight:
         """One matrix, whose codes and scales are read-only views of the file."""
@@ -43,8 +50,9 @@ class Checkpoint:
         return Weight(*arguments, input_scale_fp8=fp8, pre_quant_scale=smoothing)
 
     def dequantize(self, name: str) -> Array:
-        """One matrix as FP32, times its `pre_quant_scale`, for what isn't a linear layer."""
-        values = np.empty(self.weight(name).shape, np.float32)
+        """One matrix as FP32, times its `pre_quant_scale`, for what isn't a linear layer. The name
+        of a tensor of FP8 weights works too."""
+        values = np.empty(self._fp8_shapes.get(name) or self.weight(name).shape, np.float32)
         self._native.dequantize(name, values.ctypes.data)
         return values
 
@@ -80,9 +88,12 @@ def plan(
     precision: str | None = None,
     tokens: int | None = None,
     tp: int = 1,
+    ep: int = 1,
 ) -> dict[str, Any]:
-    """What `anyfp4 plan --json` prints. It needs only the config files, and no GPU."""
-    if tp < 1 or (tokens is not None and tokens < 1):
-        raise ValueError(f"tokens and tp must be at least 1, not {tokens} and {tp}")
-    report: dict[str, Any] = json.loads(_native.plan_model(folder, gpu, precision, tokens or 0, tp))
+    """What `anyfp4 plan --json` prints, for a folder or a hub id. It needs no weights or GPU."""
+    if min(tp, ep) < 1 or (tokens is not None and tokens < 1):
+        raise ValueError(f"tokens, tp and ep must be at least 1, not {tokens}, {tp} and {ep}")
+    with outline_of(str(folder)) if is_hub_id(folder) else nullcontext(folder) as found:
+        text = _native.plan_model(found, gpu, precision, tokens or 0, tp, ep)
+    report: dict[str, Any] = json.loads(text)
     return report

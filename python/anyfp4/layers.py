@@ -181,6 +181,9 @@ class _Layer:
         kernel: str | None,
     ) -> Array:
         dtype = _arrays.dtype_code("x", x, FLOAT_DTYPES)
+        plain = out is None and workspace is None and not isinstance(x, np.ndarray)
+        if plain and x.is_contiguous() and x.data_ptr() % 16 == 0:
+            return self._run_plain(x, dtype, routing, kernel)
         tokens = math.prod(x.shape[:-1])
         out, out_stride = self._output_for(x, out)
         x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16)
@@ -202,6 +205,24 @@ class _Layer:
             (_arrays.address(x), x_stride),
             (_arrays.address(out), out_stride),
             (0, 0) if workspace is None else (_arrays.address(workspace), workspace.nbytes),
+            routing,
+            _arrays.current_stream(x),
+            kernel,
+        )
+        return out
+
+    def _run_plain(self, x: Array, dtype: int, routing: Routing, kernel: str | None) -> Array:
+        """The same, sooner, for a dense tensor. In decoding, the host sets the pace."""
+        native, tokens = self._storage.native(), x.numel() // self.inputs
+        out = x.new_empty((*x.shape[:-1], self.outputs))
+        needed = native.workspace_bytes(tokens, routing.top_k)
+        workspace = x.new_empty(-(-needed // x.itemsize)) if needed else None
+        native.run(
+            tokens,
+            dtype,
+            (x.data_ptr(), self.inputs),
+            (out.data_ptr(), self.outputs),
+            (0, 0) if workspace is None else (workspace.data_ptr(), needed),
             routing,
             _arrays.current_stream(x),
             kernel,

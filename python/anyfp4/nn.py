@@ -1,12 +1,13 @@
-"""Our layers as torch modules, for inference."""
+"""Our layers as torch modules. Their weights are frozen, and gradients pass through them."""
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from . import _ops, _state, layers
+from . import _gradients, _ops, _state, layers
 
 _Layer = TypeVar("_Layer", layers.Linear, layers.MoE)
 
@@ -17,7 +18,7 @@ class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
     _version = 2  # A state dict of version 1 has nothing for it.
 
     def __init__(self, layer: _Layer) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # A subclass may be a torch.nn.Linear too.
         self._names: tuple[str, ...] = ()
         self._adopt(layer)
 
@@ -36,6 +37,16 @@ class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
 
     def _storage(self) -> list[torch.Tensor]:
         return [getattr(self, name) for name in self._names]
+
+    def _can_skip_op(self, x: torch.Tensor) -> bool:
+        """Going through an op doubles the host's time, and matters only to what traces it."""
+        if torch.compiler.is_compiling() or type(x) is not torch.Tensor or self._layer is None:
+            return False
+        if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+            return False
+        buffers = map(self._buffers.get, self._names)
+        unreplaced = all(map(operator.is_, buffers, self._layer._storage.arrays))
+        return unreplaced and not torch._C._is_tracing() and not x.is_meta
 
     @property
     def layer(self) -> _Layer:
@@ -133,10 +144,9 @@ class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
             own.copy_(new)
         self.layer.refresh()
 
-
-def _refuse_gradients(*inputs: torch.Tensor) -> None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        raise ValueError("anyfp4 layers have no gradient: call them under torch.no_grad()")
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run_with_gradients(self, through: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        return through.apply(self._run, self.layer, *inputs)
 
 
 class Linear(_Module[layers.Linear]):
@@ -149,7 +159,13 @@ class Linear(_Module[layers.Linear]):
         self.in_features, self.out_features = layer.inputs, layer.outputs
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        _refuse_gradients(x)
+        if x.requires_grad and torch.is_grad_enabled():
+            return self._run_with_gradients(_gradients.ThroughLinear, x)
+        return self._run(x)
+
+    def _run(self, x: torch.Tensor) -> torch.Tensor:
+        if self._can_skip_op(x):
+            return self._layer(x)  # type: ignore[misc]
         return torch.ops.anyfp4.packed_linear(x, self._storage(), self._form, self.out_features)
 
 
@@ -165,7 +181,12 @@ class MoE(_Module[layers.MoE]):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        _refuse_gradients(hidden_states, top_k_weights)
-        return torch.ops.anyfp4.packed_moe(
-            hidden_states, top_k_index, top_k_weights, self._storage(), self._form, self.expert_map
-        )
+        inputs = hidden_states, top_k_index, top_k_weights
+        if (hidden_states.requires_grad or top_k_weights.requires_grad) and torch.is_grad_enabled():
+            return self._run_with_gradients(_gradients.ThroughMoE, *inputs)
+        return self._run(*inputs)
+
+    def _run(self, *inputs: torch.Tensor) -> torch.Tensor:
+        if self._can_skip_op(inputs[0]):
+            return self._layer._route(*inputs, self._buffers["expert_map"])  # type: ignore
+        return torch.ops.anyfp4.packed_moe(*inputs, self._storage(), self._form, self.expert_map)

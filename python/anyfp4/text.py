@@ -10,24 +10,19 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, TextStreamer
 
+from ._boms import without_boms
+from ._hub import find_folder
 from ._native import CheckpointError
-from .pretrained import find_folder, load, load_unquantized, read_configs, without_boms
+from ._program import printable
+from ._transformers.configs import declaration_of, read_config
+from .pretrained import load, load_unquantized
 
 # Below it sampling is greedy in all but name, and dividing by it overflows.
 LEAST_TEMPERATURE = 1e-5
 
 
-def printable(text: str) -> str:
-    """What a model or a file says must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
-
-
 def is_quantized(folder: Path) -> bool:
-    config, _ = read_configs(folder)
-    declared = any(
-        getattr(own, "quantization_config", None) for own in (config, config.get_text_config())
-    )
-    return declared or (folder / "hf_quant_config.json").exists()
+    return declaration_of(read_config(folder)[0], folder) is not None
 
 
 def open_model(folder: Path, device: str | None, precision: str | None) -> Any:
@@ -49,7 +44,7 @@ def open_tokenizer(folder: Path) -> Any:
     # Without its files, transformers makes one that knows no words.
     if not any(folder.glob("tokenizer*")):
         raise ValueError(f"{folder} has no tokenizer files")
-    config, _ = read_configs(folder)
+    config, _ = read_config(folder)
     with without_boms(folder) as clean:
         return AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
 

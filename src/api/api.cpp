@@ -302,7 +302,9 @@ anyfp4_status anyfp4_checkpoint_contents(const anyfp4_checkpoint* checkpoint, co
 anyfp4_status anyfp4_list_tensors(const char* folder, const char** json) {
   return guarded([&] {
     const Tensors tensors(non_null(folder, "folder"));
-    return_json({{"files", tensors.by_file([](const Tensor&) { return true; })}}, json);
+    return_json({{"files", tensors.by_file([](const Tensor&) { return true; })},
+                 {"fp4", holds_fp4(tensors)}},
+                json);
   });
 }
 
@@ -336,7 +338,8 @@ anyfp4_status anyfp4_plan_model(const char* folder, const anyfp4_plan_options* o
   return guarded([&] {
     const anyfp4_plan_options given = read_struct(options, "anyfp4_plan_options");
     ModelPlanOptions own{.precision = parse_optional<Precision>("precision", given.precision),
-                         .tensor_parallel = given.tensor_parallel != 0 ? given.tensor_parallel : 1};
+                         .tensor_parallel = given.tensor_parallel != 0 ? given.tensor_parallel : 1,
+                         .expert_parallel = given.expert_parallel != 0 ? given.expert_parallel : 1};
     if (given.tokens != 0) own.tokens = {given.tokens};
     const Device device =
         given.gpu != nullptr ? describe_device(given.gpu) : *find_backend("").tuned_device();

@@ -157,10 +157,10 @@ Activation limited_activation(Formula formula, Reader& reader, const Config& con
 
 Activation named_activation(const std::string& name, Reader& reader, const Config& config) {
   static const std::map<std::string, ActivationKind> kinds = {
-      {"silu", ActivationKind::kSwiglu},    {"swish", ActivationKind::kSwiglu},
-      {"relu2", ActivationKind::kRelu2},    {"gelu_pytorch_tanh", ActivationKind::kGeglu},
-      {"gelu_new", ActivationKind::kGeglu}, {"gelu_tanh", ActivationKind::kGeglu},
-      {"situ", ActivationKind::kSitu}};
+      {"silu", ActivationKind::kSwiglu},     {"swish", ActivationKind::kSwiglu},
+      {"relu2", ActivationKind::kRelu2},     {"gelu_pytorch_tanh", ActivationKind::kGeglu},
+      {"gelu_new", ActivationKind::kGeglu},  {"gelu_tanh", ActivationKind::kGeglu},
+      {"gelu_fast", ActivationKind::kGeglu}, {"situ", ActivationKind::kSitu}};
   const auto found = kinds.find(name);
   if (found == kinds.end()) {
     refuse(config.path(), "the experts' activation (hidden_act) '{}' is not supported", name);
@@ -181,7 +181,8 @@ MoeOptions moe_options(const Config& config, const std::string& layer) {
   }
   Reader reader(config, layer);
   reader.take("mlp_hidden_act");
-  std::string name = config.text({"mlp_hidden_act", "hidden_activation", "hidden_act"});
+  std::string name =
+      config.text({"mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function"});
   if (name.empty() && type == "lfm2_moe") name = "silu";
 
   const std::optional<Formula> formula = formula_of(type, name);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "checkpoint/activations.h"
+#include "checkpoint/float_weights.h"
 #include "checkpoint/integrity.h"
 #include "format/numbers.h"
 
@@ -50,6 +51,11 @@ bool is_read_directly(const std::string& name) {
   return names.contains(name.substr(name.rfind('.') + 1));
 }
 
+// The tensor, the first byte within it, and the strides of rows and columns.
+Report place_of(const ByteMatrix& bytes, const Tensor& tensor) {
+  return {tensor.name, bytes.data - tensor.data, bytes.row_stride, bytes.column_stride};
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder)
@@ -58,13 +64,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
       quantization_(read_quantization(config_)),
       tensors_(folder) {
   Scanner scanner(tensors_, config_);
-  for (const auto& [name, tensor] : tensors_.all()) {
-    for (const auto scan :
-         {scan_modelopt, scan_compressed_tensors, scan_gpt_oss, scan_deepseek_v4}) {
-      scan(scanner, tensor);
-    }
-  }
-  modules_ = scanner.take_modules();
+  modules_ = scan_all_dialects(scanner, tensors_);
   list_other_layers(scanner);
   if (modules_.empty()) refuse(folder_, "the checkpoint has no FP4 layer");
   claimed_ = scanner.take_claimed();
@@ -208,6 +208,9 @@ Weight Checkpoint::weight(const std::string& name) const {
 
 void Checkpoint::dequantize(const std::string& name, Dtype dtype, void* out) const {
   require(dtype <= Dtype::kFp32, "weights are floating point, not {}", name_of(dtype));
+  if (const Tensor* tensor = tensors_.find(name); tensor != nullptr && is_fp8_weight(*tensor)) {
+    return FloatWeights(*tensor, tensors_, config_).expand(0, tensor->elements, dtype, out);
+  }
   const LayerSpec spec{.parts = {weight(name)}};
   blaming(folder_, [&] { validate(spec); });
   const WeightShape& shape = spec.parts[0].shape;
@@ -232,7 +235,12 @@ void Checkpoint::dequantize(const std::string& name, Dtype dtype, void* out) con
 Report Checkpoint::contents() const {
   Report matrices = Report::array();
   for (const auto& [name, module] : modules_) {
-    Report& entry = matrices.emplace_back(Report{{"name", name}, {"tensor", module.origin->name}});
+    Report& entry =
+        matrices.emplace_back(Report{{"name", name},
+                                     {"tensor", module.origin->name},
+                                     {"codes", place_of(module.codes, *module.origin)},
+                                     {"scales", place_of(module.scales, *module.scales_origin)}});
+    if (module.bias.tensor != nullptr) entry["bias"] = module.bias.tensor->name;
     if (const auto expert = parse_expert_name(name)) {
       entry.update({{"layer", expert->container},
                     {"expert", expert->expert},
@@ -243,8 +251,23 @@ Report Checkpoint::contents() const {
     shape.back() *= 2;
     entry.update({{"shape", shape}, {"linear", shape.size() == 2 && !is_read_directly(name)}});
   }
+  Report fp8 = Report::array();
+  for (const Tensor* tensor : other_tensors()) {
+    if (!is_fp8_weight(*tensor)) continue;
+    Report scales = Report::array();
+    for (const Tensor* own : scales_of_fp8(*tensor, tensors_)) scales.push_back(own->name);
+    fp8.push_back({{"tensor", tensor->name}, {"shape", tensor->shape}, {"scales", scales}});
+  }
   const auto is_other = [&](const Tensor& tensor) { return !claimed_.contains(&tensor); };
-  return {{"matrices", matrices}, {"files", tensors_.by_file(is_other)}};
+  return {{"matrices", matrices}, {"files", tensors_.by_file(is_other)}, {"fp8", fp8}};
+}
+
+std::vector<const Tensor*> Checkpoint::other_tensors() const {
+  std::vector<const Tensor*> others;
+  for (const auto& [name, tensor] : tensors_.all()) {
+    if (!claimed_.contains(&tensor)) others.push_back(&tensor);
+  }
+  return others;
 }
 
 void Checkpoint::refuse_name(const std::string& name, const char* wanted) const {

@@ -26,11 +26,12 @@ class Checkpoint {
   Weight weight(const std::string& name) const;
 
   // Its values, [rows, columns], for a module that isn't a linear layer. They include its
-  // pre_quant_scale.
+  // pre_quant_scale. `name` may also be that of a tensor of FP8 weights.
   void dequantize(const std::string& name, Dtype dtype, void* out) const;
 
   // Every FP4 matrix, and the file of each tensor that belongs to none.
   Report contents() const;
+  std::vector<const Tensor*> other_tensors() const;
 
   // Runs `pack` on one of those. What is wrong with its values is the checkpoint's fault.
   template <typename Pack>

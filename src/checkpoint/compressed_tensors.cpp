@@ -43,6 +43,11 @@ class Target {
   std::optional<std::regex> regex_;
 };
 
+struct Group {
+  std::optional<Scheme> scheme;
+  int64_t bits = 16;  // of a weight
+};
+
 std::optional<Scheme> scheme_of_group(const Json& group) {
   const auto float_bits = [](const Json& tensor) {
     const int64_t bits = whole_number(tensor, "num_bits", 8);
@@ -68,24 +73,25 @@ std::optional<Quantization> read_compressed_tensors(const Config& config) {
           "sparsity_config asks for sparse weights, which are not supported");
 
   // The first that matches decides, so what is ignored goes in front.
-  std::vector<std::pair<Target, std::optional<Scheme>>> rules;
-  for (const std::string text : member(section, "ignore")) rules.emplace_back(text, std::nullopt);
+  std::vector<std::pair<Target, Group>> rules;
+  for (const std::string text : member(section, "ignore")) rules.emplace_back(text, Group{});
   const auto ignored = std::ssize(rules);
   for (const Json& group : member(section, "config_groups")) {
-    for (const std::string text : member(group, "targets")) {
-      rules.emplace_back(text, scheme_of_group(group));
-    }
+    const Group own{scheme_of_group(group), whole_number(member(group, "weights"), "num_bits", 16)};
+    for (const std::string text : member(group, "targets")) rules.emplace_back(text, own);
   }
   std::sort(rules.begin() + ignored, rules.end(),
             [](const auto& a, const auto& b) { return a.first.rank() < b.first.rank(); });
+  const auto group_of = [rules](const std::string& module) {
+    for (const auto& [target, group] : rules) {
+      if (target.matches(module)) return group;
+    }
+    return Group{};
+  };
   return Quantization{"compressed-tensors",
-                      [rules](const std::string& module) -> std::optional<Scheme> {
-                        for (const auto& [target, scheme] : rules) {
-                          if (target.matches(module)) return scheme;
-                        }
-                        return {};
-                      },
-                      kCompressedNames};
+                      [group_of](const std::string& module) { return group_of(module).scheme; },
+                      kCompressedNames,
+                      [group_of](const std::string& module) { return group_of(module).bits; }};
 }
 
 void scan_compressed_tensors(Scanner& scanner, const Tensor& tensor) {

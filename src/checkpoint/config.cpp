@@ -37,8 +37,15 @@ Config Config::of_text(std::string_view text) {
   return {"config.json", parse_json(text, "config.json")};
 }
 
+const Json& Config::language_model() const {
+  for (const char* key : {"text_config", "llm_config", "language_config"}) {
+    if (const Json& own = member(json_, key); own.is_object()) return own;
+  }
+  return member(member(json_, "thinker_config"), "text_config");
+}
+
 const Json& Config::find(Keys keys) const {
-  for (const Json* scope : {&member(json_, "text_config"), &json_}) {
+  for (const Json* scope : {&language_model(), &json_}) {
     for (const char* key : keys) {
       if (const Json& value = member(*scope, key); !value.is_null()) return value;
     }
@@ -47,7 +54,11 @@ const Json& Config::find(Keys keys) const {
 }
 
 int64_t Config::size_or(Keys keys, int64_t otherwise) const {
-  const Json& value = find(keys);
+  const Json& given = find(keys);
+  // Hunyuan repeats a number for each layer.
+  const bool repeated = given.is_array() && !given.empty() &&
+                        std::count(given.begin(), given.end(), given[0]) == std::ssize(given);
+  const Json& value = repeated ? given[0] : given;
   if (value.is_null()) return otherwise;
   const double number = value.is_number() ? value.get<double>() : -1;
   if (number < 0 || number > kLargestSize || number != std::floor(number)) {
@@ -72,7 +83,7 @@ std::string Config::text(Keys keys) const {
 
 std::map<std::string, const Json*> Config::keys() const {
   std::map<std::string, const Json*> all;
-  for (const Json* scope : {&member(json_, "text_config"), &json_}) {
+  for (const Json* scope : {&language_model(), &json_}) {
     if (!scope->is_object()) continue;
     for (const auto& [key, value] : scope->items()) all.try_emplace(key, &value);
   }
@@ -100,8 +111,9 @@ int64_t Config::experts() const {
 }
 
 int64_t Config::top_k() const {
-  const int64_t top_k = size({"num_experts_per_tok", "top_k_experts", "num_experts_per_token",
-                              "experts_per_token", "moe_top_k", "moe_topk", "moe_k"});
+  const int64_t top_k =
+      size({"num_experts_per_tok", "top_k_experts", "num_experts_per_token", "experts_per_token",
+            "moe_top_k", "moe_topk", "moe_k", "n_activated_experts", "num_selected_experts"});
   if (experts() > 0 && top_k > experts()) {
     refuse(path_, "top-k {} is more than the {} experts", top_k, experts());
   }

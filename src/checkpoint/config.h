@@ -49,6 +49,8 @@ class Config {
  private:
   Config(std::filesystem::path path, Json json) : path_(std::move(path)), json_(std::move(json)) {}
 
+  const Json& language_model() const;  // a null unless the model has other parts
+
   std::filesystem::path path_;
   Json json_;
 };

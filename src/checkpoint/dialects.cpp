@@ -10,6 +10,11 @@ std::string quant_method(const Config& config) {
   return method.is_string() ? method.get<std::string>() : method.dump();
 }
 
+bool declares_quantization(const Config& config) {
+  return !config.find({"quantization_config"}).is_null() ||
+         std::filesystem::exists(config.path().parent_path() / "hf_quant_config.json");
+}
+
 Scheme checked_scheme(Format format, int64_t block, Precision precision) {
   require(block == 32 || (block == 16 && format == Format::kNvfp4),
           "{} weights with group_size {} are not supported", name_of(format), block);
@@ -40,6 +45,26 @@ Module* scan_linear(Scanner& scanner, const Tensor& tensor, const TensorNames& n
     module.input_scale = scanner.floats(own(part), {1});
   }
   return &module;
+}
+
+std::map<std::string, Module> scan_all_dialects(Scanner& scanner, const Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors.all()) {
+    for (const auto scan :
+         {scan_modelopt, scan_compressed_tensors, scan_gpt_oss, scan_deepseek_v4}) {
+      scan(scanner, tensor);
+    }
+  }
+  return scanner.take_modules();
+}
+
+bool holds_fp4(const Tensors& tensors) {
+  const Config silent = Config::of_text("{}");
+  Scanner scanner(tensors, silent);
+  try {
+    return !scan_all_dialects(scanner, tensors).empty();
+  } catch (const Error&) {
+    return true;  // A recognizer refuses only what it has recognized.
+  }
 }
 
 Report describe_declaration(const Config& config, const std::string& module) {

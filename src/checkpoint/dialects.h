@@ -44,10 +44,15 @@ struct Quantization {
   // What the config declares for a module; empty if not FP4.
   std::function<std::optional<Scheme>(const std::string& module)> scheme_of;
   TensorNames names = kModelOptNames;
+  // The bits of a weight in a module that isn't FP4, where the config tells.
+  std::function<int64_t(const std::string& module)> other_bits = [](const auto&) { return 16; };
 };
 
 // What the config declares for a module, for an engine that loads its tensors itself.
 Report describe_declaration(const Config& config, const std::string& module);
+
+// Of any kind, in config.json or in Model Optimizer's file beside it.
+bool declares_quantization(const Config& config);
 
 // Refuses a dialect that we don't read.
 Quantization read_quantization(const Config& config);
@@ -68,6 +73,11 @@ void scan_modelopt(Scanner& scanner, const Tensor& tensor);
 void scan_compressed_tensors(Scanner& scanner, const Tensor& tensor);
 void scan_gpt_oss(Scanner& scanner, const Tensor& tensor);
 void scan_deepseek_v4(Scanner& scanner, const Tensor& tensor);
+
+std::map<std::string, Module> scan_all_dialects(Scanner& scanner, const Tensors& tensors);
+
+// Whether a folder is ours to read, or to refuse: its tensors are FP4, whole or not.
+bool holds_fp4(const Tensors& tensors);
 
 // Of the config's quantization_config; empty if there is none.
 std::string quant_method(const Config& config);

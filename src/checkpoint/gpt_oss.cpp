@@ -49,6 +49,7 @@ void scan_gpt_oss(Scanner& scanner, const Tensor& tensor) {
     const int64_t rows = scales.shape[1];
     const int64_t blocks = scales.shape[2];
     const Module first{.origin = &tensor,
+                       .scales_origin = &scales,
                        .shape = checked_shape(scales, rows, 16 * blocks, blocks),
                        .codes = {tensor.data, 16 * blocks},
                        .scales = {scales.data, blocks},

@@ -46,11 +46,13 @@ using Schemes = std::unordered_map<std::string, std::optional<Scheme>>;
 Quantization read_section(const Json& section) {
   Schemes schemes;
   std::optional<Scheme> otherwise;
+  std::unordered_set<std::string> fp8;
   if (lower_text(section, "quant_algo") == "mixed_precision") {
     const Json& layers = member(section, "quantized_layers");
     require(layers.is_object(), "MIXED_PRECISION needs quantized_layers");
     for (const auto& [module, entry] : layers.items()) {
       schemes[module] = scheme_of_algorithm(entry);
+      if (lower_text(entry, "quant_algo").find("fp8") != std::string::npos) fp8.insert(module);
     }
   } else {
     otherwise = scheme_of_algorithm(section);
@@ -66,17 +68,22 @@ Quantization read_section(const Json& section) {
       }
     }
   }
-  return {"modelopt", [=](const std::string& module) -> std::optional<Scheme> {
-            for (std::string name = module; !name.empty(); name = parent_of(name)) {
-              if (const auto found = schemes.find(name); found != schemes.end()) {
-                return found->second;
-              }
-            }
-            const bool excluded = std::any_of(globs.begin(), globs.end(), [&](const auto& glob) {
-              return fnmatch(glob.c_str(), module.c_str(), 0) == 0;
-            });
-            return excluded ? std::nullopt : otherwise;
-          }};
+  const auto scheme_of = [=](const std::string& module) -> std::optional<Scheme> {
+    for (std::string name = module; !name.empty(); name = parent_of(name)) {
+      if (const auto found = schemes.find(name); found != schemes.end()) return found->second;
+    }
+    const bool excluded = std::any_of(globs.begin(), globs.end(), [&](const auto& glob) {
+      return fnmatch(glob.c_str(), module.c_str(), 0) == 0;
+    });
+    return excluded ? std::nullopt : otherwise;
+  };
+  const auto other_bits = [fp8](const std::string& module) {
+    for (std::string name = module; !name.empty(); name = parent_of(name)) {
+      if (fp8.contains(name)) return 8;
+    }
+    return 16;
+  };
+  return {"modelopt", scheme_of, kModelOptNames, other_bits};
 }
 
 // These keep 16-bit experts as [E, K, N], and most others as [E, N, K].
@@ -119,6 +126,7 @@ void scan_stack(Scanner& scanner, const Tensor& codes, Stacking stacking) {
   };
   const bool gated = stacking == Stacking::kGateThenUp;
   Module first{.origin = &codes,
+               .scales_origin = &scales,
                .shape = checked_shape(scales, rows, code_bytes, scale_bytes),
                .codes = view(codes, code_bytes),
                .scales = view(scales, scale_bytes),

@@ -200,6 +200,13 @@ void require_tiling(std::vector<const Tensor*> stored, const MappedFile& file,
 std::vector<float> Tensor::floats(int64_t first, int64_t count, int64_t step) const {
   const Dtype type = dtype == "F32" ? Dtype::kFp32 : dtype == "F16" ? Dtype::kFp16 : Dtype::kBf16;
   std::vector<float> values(count);
+  // The usual case, as a loop that is vectorized.
+  if (type == Dtype::kBf16 && step == 1) {
+    const uint8_t* bytes = data + 2 * first;
+    for (int64_t i = 0; i < count; ++i)
+      values[i] = bf16_value(bytes[2 * i] | bytes[2 * i + 1] << 8);
+    return values;
+  }
   for (int64_t i = 0; i < count; ++i) {
     const uint8_t* element = data + (first + i * step) * bytes_of(type);
     if (type == Dtype::kFp32) {

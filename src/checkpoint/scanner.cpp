@@ -1,7 +1,6 @@
 #include "checkpoint/scanner.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "checkpoint/limits.h"
 
@@ -71,6 +70,7 @@ Module& Scanner::add_matrix(const std::string& name, const Tensor& codes, const 
   if (!plain) allow(name + ".bias");
   own(name);
   return add(name, {.origin = &codes,
+                    .scales_origin = &scales,
                     .shape = checked_shape(scales, rows, codes.shape.back(), scales.shape.back()),
                     .codes = {codes.data, codes.shape.back()},
                     .scales = {scales.data, scales.shape.back()},
@@ -141,38 +141,6 @@ WeightShape checked_shape(const Tensor& scales, int64_t rows, int64_t code_bytes
                           2 * code_bytes};
   blaming(scales.file->path(), [&] { validate(shape, scales.name); });
   return shape;
-}
-
-std::string parent_of(const std::string& name) {
-  const size_t dot = name.rfind('.');
-  return dot == std::string::npos ? "" : name.substr(0, dot);
-}
-
-std::string without_numbers(const std::string& name) {
-  std::string result;
-  for (size_t first = 0; first <= name.size();) {
-    const size_t end = std::min(name.find('.', first), name.size());
-    const bool number = end > first && name.find_first_not_of("0123456789", first) >= end;
-    if (first > 0) result += '.';
-    result += number ? "*" : name.substr(first, end - first);
-    first = end + 1;
-  }
-  return result;
-}
-
-std::optional<ExpertName> parse_expert_name(const std::string& module) {
-  const std::string numbered = parent_of(module);
-  ExpertName name{.container = parent_of(numbered)};
-  if (name.container != "experts" && !name.container.ends_with(".experts")) return {};
-  std::string number = numbered.substr(name.container.size() + 1);
-  name.projection = module.substr(numbered.size() + 1);
-  if (number.ends_with("_proj") || number == "w1" || number == "w2" || number == "w3") {
-    std::swap(number, name.projection);
-  }
-  const char* end = number.data() + number.size();
-  const auto parsed = std::from_chars(number.data(), end, name.expert);
-  if (parsed.ec != std::errc() || parsed.ptr != end || name.expert < 0) return {};
-  return name;
 }
 
 }  // namespace anyfp4::core

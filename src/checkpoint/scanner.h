@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "checkpoint/config.h"
+#include "checkpoint/names.h"
 #include "checkpoint/safetensors.h"
 #include "format/weight.h"
 
@@ -21,6 +22,7 @@ struct Floats {
 // One FP4 matrix, not yet read.
 struct Module {
   const Tensor* origin = nullptr;  // holds the codes
+  const Tensor* scales_origin = nullptr;
   WeightShape shape;
   ByteMatrix codes;
   ByteMatrix scales;
@@ -97,20 +99,5 @@ std::optional<Format> format_of_scales(const Tensor& scales);
 // The shape of a matrix that has so many bytes of codes and of scales to a row.
 WeightShape checked_shape(const Tensor& scales, int64_t rows, int64_t code_bytes,
                           int64_t scale_bytes);
-
-// "a.b.c" gives "a.b", and "a" gives "".
-std::string parent_of(const std::string& name);
-
-// "model.layers.7.mlp" gives "model.layers.*.mlp".
-std::string without_numbers(const std::string& name);
-
-struct ExpertName {
-  std::string container;  // ends in "experts"
-  int64_t expert = 0;
-  std::string projection;
-};
-
-// Of "x.experts.7.up_proj", or "x.experts.up_proj.7".
-std::optional<ExpertName> parse_expert_name(const std::string& module);
 
 }  // namespace anyfp4::core

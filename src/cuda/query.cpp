@@ -72,6 +72,7 @@ Device query_device(int index) {
                           properties.multiProcessorCount);
   device.name = properties.name;
   device.driver = driver_name();
+  device.memory_bytes = static_cast<int64_t>(properties.totalGlobalMem);
   device.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
   device.shared_bytes_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor);
   device.threads_per_sm = properties.maxThreadsPerMultiProcessor;

@@ -1,6 +1,7 @@
 #include "model/architectures.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "checkpoint/activations.h"
@@ -16,7 +17,7 @@ class Model {
   Model(const Config& config, const Quantization& quantization)
       : config_(config), quantization_(quantization), hidden_(size("hidden_size")) {}
 
-  std::vector<LayerInfo> list() {
+  Outline list() {
     using Architecture = void (Model::*)();
     static const std::map<std::string, Architecture> architectures = {
         {"llama", &Model::qwen},
@@ -34,12 +35,18 @@ class Model {
         {"deepseek_v3", &Model::deepseek},
         {"kimi_k2", &Model::deepseek},
         {"glm4_moe", &Model::deepseek},
+        {"deepseek_v32", &Model::indexed_deepseek},
+        {"glm_moe_dsa", &Model::indexed_deepseek},
+        {"minimax_m3", &Model::minimax_m3},
+        {"minimax_m3_vl", &Model::minimax_m3},
         {"deepseek_v4", &Model::deepseek_v4},
         {"kimi_linear", &Model::kimi_linear},
         {"llama4", &Model::llama4},
         {"gemma4", &Model::gemma4}};
     const auto architecture = architectures.find(type_);
-    require(architecture != architectures.end(),
+    const bool nested =
+        config_.find({"llm_config", "language_config", "thinker_config"}).is_object();
+    require(architecture != architectures.end() && !nested,
             "the layers of model_type '{}' are not known from a config alone; with its safetensors "
             "files in the folder, any model can be planned",
             type_);
@@ -55,7 +62,9 @@ class Model {
     if (config_.find({"tie_word_embeddings"}) != true && type_ != "deepseek_v4") {
       linear("lm_head", size("vocab_size"), hidden_);
     }
-    return std::move(layers_);
+    outline_.others.push_back(
+        {root + "embed_tokens", 2 * config_.size_or({"vocab_size"}, 0) * hidden_});
+    return std::move(outline_);
   }
 
  private:
@@ -69,13 +78,18 @@ class Model {
     return inner ? "model.language_model." : "language_model.model.";
   }
 
-  // `module` is the one whose declaration stands for the layer.
-  LayerInfo& add(const std::string& name, const std::string& module, int64_t rows,
-                 int64_t columns) {
-    LayerInfo& layer = layers_.emplace_back(LayerInfo{.name = prefix_ + name});
+  // `module` is the one whose declaration stands for the layer, which has so many `matrices`.
+  LayerInfo& add(const std::string& name, const std::string& module, int64_t rows, int64_t columns,
+                 int64_t matrices = 1) {
+    LayerInfo& layer = outline_.layers.emplace_back(LayerInfo{.name = prefix_ + name});
     const std::optional<Scheme> scheme = quantization_.scheme_of(prefix_ + module);
     if (!scheme) {
       layer.other_type = "not FP4";
+      const double bytes = static_cast<double>(quantization_.other_bits(prefix_ + module)) / 8 *
+                           static_cast<double>(matrices) * static_cast<double>(rows) *
+                           static_cast<double>(columns);
+      require(bytes >= 0 && bytes < 0x1p62, "{} is too large", layer.name);
+      outline_.others.push_back({layer.name, std::llround(bytes)});
       return layer;
     }
     layer.shape = {scheme->format, scheme->block, rows, columns};
@@ -97,7 +111,9 @@ class Model {
 
   void experts(const std::string& name, int64_t hidden, const char* up = "up_proj") {
     const int64_t width = config_.size({"moe_intermediate_size", "intermediate_size"});
-    LayerInfo& layer = add(name + "experts", name + "experts.0." + up, width, hidden);
+    const int64_t matrices = config_.experts() * (type_ == "nemotron_h" ? 2 : 3);
+    outline_.others.push_back({prefix_ + name + "gate", 2 * config_.experts() * hidden_, false});
+    LayerInfo& layer = add(name + "experts", name + "experts.0." + up, width, hidden, matrices);
     if (!layer.is_fp4()) return;
     layer.down = {layer.shape.format, layer.shape.block, hidden, width};
     validate(layer.down, layer.name);
@@ -236,7 +252,15 @@ class Model {
     linear("mixer.fc2_latent_proj", hidden_, latent);
   }
 
-  bool is_early_dense() const { return index_ < config_.size_or({"first_k_dense_replace"}, 0); }
+  bool is_dense() const {
+    if (const Json& types = config_.find({"mlp_layer_types"}); types.is_array()) {
+      return types.at(index_) == "dense";
+    }
+    if (const Json& sparse = config_.find({"moe_layer_freq"}); sparse.is_array()) {
+      return sparse.at(index_) == 0;
+    }
+    return index_ < config_.size_or({"first_k_dense_replace"}, 0);
+  }
 
   void deepseek() {
     if (type_ == "glm4_moe") {
@@ -244,17 +268,61 @@ class Model {
     } else {
       latent_attention();
     }
-    if (is_early_dense()) return mlp("mlp", size("intermediate_size"));
+    if (is_dense()) return mlp("mlp", size("intermediate_size"));
     experts("mlp.", hidden_);
     mlp("mlp.shared_experts",
         config_.size_or({"n_shared_experts"}, 0) * size("moe_intermediate_size"));
   }
 
+  // Some of GLM-5's layers take the choice of the indexer before them.
+  bool has_indexer() const {
+    if (const Json& types = config_.find({"indexer_types"}); types.is_array()) {
+      return types.at(index_) != "shared";
+    }
+    if (const Json& pattern = config_.find({"index_topk_pattern"}); pattern.is_string()) {
+      return pattern.get<std::string>().find('S', index_) != static_cast<size_t>(index_);
+    }
+    const int64_t since = index_ + 1 - config_.size_or({"index_skip_topk_offset"}, 2);
+    return since <= 0 || since % std::max<int64_t>(config_.size_or({"index_topk_freq"}, 1), 1) == 0;
+  }
+
+  void indexed_deepseek() {
+    deepseek();
+    if (!has_indexer()) return;
+    const int64_t heads = size("index_n_heads");
+    linear("self_attn.indexer.wq_b", heads * size("index_head_dim"), size("q_lora_rank"));
+    linear("self_attn.indexer.wk", size("index_head_dim"), hidden_);
+    linear("self_attn.indexer.weights_proj", heads, hidden_);
+  }
+
+  void minimax_m3() {
+    plain_attention();
+    const Json& sparse = config_.find({"sparse_attention_config"});
+    const Json& types = config_.find({"layer_types"});
+    const Json& indexed = member(sparse, "sparse_attention_freq");
+    if (types.is_array() ? types.at(index_) != "full_attention"
+                         : indexed.is_array() && indexed.at(index_) != 0) {
+      const int64_t heads =
+          whole_number(sparse, "sparse_num_index_heads", config_.size_or({"index_n_heads"}, 4));
+      const int64_t head =
+          whole_number(sparse, "sparse_index_dim", config_.size_or({"index_head_dim"}, 128));
+      linear("self_attn.index_q_proj", heads * head, hidden_);
+      linear("self_attn.index_k_proj", head, hidden_);
+    }
+    if (is_dense()) return mlp("mlp", size("dense_intermediate_size"));
+    experts("block_sparse_moe.", hidden_, "w3");
+    mlp("block_sparse_moe.shared_experts", config_.size_or({"shared_intermediate_size"}, 0));
+  }
+
   // Releases of these two have FP4 in their routed experts alone, so only those are listed.
-  void deepseek_v4() { experts("ffn.", hidden_, "w3"); }
+  void deepseek_v4() {
+    outline_.counts_all = false;
+    experts("ffn.", hidden_, "w3");
+  }
 
   void kimi_linear() {
-    if (is_early_dense()) return;
+    outline_.counts_all = false;
+    if (is_dense()) return;
     experts("block_sparse_moe.", config_.size_or({"routed_expert_hidden_size"}, hidden_), "w3");
   }
 
@@ -286,18 +354,17 @@ class Model {
   int64_t hidden_;
   int64_t index_ = 0;   // of the decoder layer being listed
   std::string prefix_;  // of its names
-  std::vector<LayerInfo> layers_;
+  Outline outline_;
 };
 
 }  // namespace
 
-std::vector<LayerInfo> layers_from_config(const Config& config, const Quantization& quantization) {
-  auto layers = blaming(config.path(), [&] { return Model(config, quantization).list(); });
-  if (std::none_of(layers.begin(), layers.end(),
-                   [](const auto& layer) { return layer.is_fp4(); })) {
+Outline outline_from_config(const Config& config, const Quantization& quantization) {
+  Outline outline = blaming(config.path(), [&] { return Model(config, quantization).list(); });
+  if (std::ranges::none_of(outline.layers, &LayerInfo::is_fp4)) {
     refuse(config.path(), "neither this nor hf_quant_config.json declares an FP4 layer");
   }
-  return layers;
+  return outline;
 }
 
 }  // namespace anyfp4::core

@@ -14,6 +14,7 @@ struct ModelPlanOptions {
   std::optional<Precision> precision;  // if empty, what each layer declares
   std::vector<int64_t> tokens = {1, 4096};
   int64_t tensor_parallel = 1;
+  int64_t expert_parallel = 1;
 };
 
 // Takes the layers from the folder's tensors if it has any, and else from its config files.

@@ -1,5 +1,9 @@
 #include "plan/device.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
 #include <regex>
 #include <vector>
 
@@ -10,37 +14,58 @@ namespace anyfp4::core {
 namespace {
 
 Device gpu(const char* name, int capability, int sm_count, int shared_kib, int threads_per_sm,
-           double gigabytes_per_second, double teraflops, double fp8_teraflops = 0,
-           double fp4_teraflops = 0) {
+           int64_t memory_gib, double gigabytes_per_second, double teraflops,
+           double fp8_teraflops = 0, double fp4_teraflops = 0) {
   return {.name = name,
           .capability = capability,
           .sm_count = sm_count,
           .shared_bytes_per_block = shared_kib * 1024,
           .shared_bytes_per_sm = (shared_kib + 1) * 1024,
           .threads_per_sm = threads_per_sm,
+          .memory_bytes = memory_gib << 30,
           .bytes_per_us = gigabytes_per_second * 1e3,
           .flops_per_us = teraflops * 1e6,
           .fp8_flops_per_us = fp8_teraflops * 1e6,
           .fp4_flops_per_us = fp4_teraflops * 1e6};
 }
 
-// One product for each supported compute capability.
+// The last product of each compute capability stands for it.
 const std::vector<Device>& known_gpus() {
   // Rates are from data sheets, except that mma.sync reaches only part of the peak on GPUs whose
   // tensor cores are built for wgmma or tcgen05: those get the H100's rate per SM and clock.
   static const std::vector<Device> gpus = {
-      gpu("A100", 80, 108, 163, 2048, 2039, 312),
-      gpu("RTX 3090", 86, 82, 99, 1536, 936, 71),
-      gpu("Jetson AGX Orin", 87, 16, 163, 1536, 205, 43),
-      gpu("RTX 4090", 89, 128, 99, 1536, 1008, 165, 330),
-      gpu("H100", 90, 132, 227, 2048, 3350, 620),
-      gpu("B200", 100, 148, 227, 2048, 7700, 700, 4500, 9000),
-      gpu("B300", 103, 148, 227, 2048, 8000, 700, 4500, 13500),
-      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 273, 80, 518, 1035),
-      gpu("RTX PRO 6000", 120, 188, 99, 1536, 1792, 504, 1008, 2015),
-      gpu("DGX Spark", 121, 48, 99, 1536, 273, 125, 250, 500),
+      gpu("A100", 80, 108, 163, 2048, 80, 2039, 312),
+      gpu("RTX A6000", 86, 84, 99, 1536, 48, 768, 155),
+      gpu("RTX 3090", 86, 82, 99, 1536, 24, 936, 71),
+      gpu("Jetson AGX Orin", 87, 16, 163, 1536, 64, 205, 43),
+      gpu("L40S", 89, 142, 99, 1536, 48, 864, 362, 733),
+      gpu("RTX 4090", 89, 128, 99, 1536, 24, 1008, 165, 330),
+      gpu("H200", 90, 132, 227, 2048, 141, 4800, 620),
+      gpu("H100", 90, 132, 227, 2048, 80, 3350, 620),
+      gpu("B200", 100, 148, 227, 2048, 180, 7700, 700, 4500, 9000),
+      gpu("B300", 103, 148, 227, 2048, 270, 8000, 700, 4500, 13500),
+      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 128, 273, 80, 518, 1035),
+      gpu("RTX 5090", 120, 170, 99, 1536, 32, 1792, 210, 419, 1676),
+      gpu("RTX PRO 6000", 120, 188, 99, 1536, 96, 1792, 504, 1008, 2015),
+      gpu("DGX Spark", 121, 48, 99, 1536, 128, 273, 125, 250, 500),
   };
   return gpus;
+}
+
+// So that "GeForce RTX 5090", "rtx-5090" and "5090" are one, as are "DGX Spark" and "spark".
+std::string plain_name(std::string_view name) {
+  static const std::regex noise(R"(nvidia|geforce|jetson|agx|dgx|rtx|[\s_-])");
+  std::string lower(name.substr(0, 100));
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return std::regex_replace(lower, noise, "");
+}
+
+Device with_images(Device device, std::string_view built_images, bool has_cutlass) {
+  device.image = image_for(device.capability, built_images);
+  device.image_is_built = !device.image.empty();
+  if (!device.image_is_built) device.image = image_for(device.capability, ANYFP4_ALL_IMAGES);
+  device.has_cutlass = has_cutlass || !device.image_is_built;
+  return device;
 }
 
 }  // namespace
@@ -62,6 +87,7 @@ double Device::flops_per_us_at(Precision precision) const {
 std::vector<int> known_capabilities() {
   std::vector<int> capabilities;
   for (const Device& known : known_gpus()) capabilities.push_back(known.capability);
+  capabilities.erase(std::unique(capabilities.begin(), capabilities.end()), capabilities.end());
   return capabilities;
 }
 
@@ -70,13 +96,12 @@ Device describe_gpu(int capability, std::string_view built_images, bool has_cutl
   for (const Device& known : known_gpus()) {
     if (known.capability <= capability) device = known;
   }
-  if (device.capability != capability) device.name = "unknown GPU";
+  if (device.capability != capability) {
+    device.name = "unknown GPU";
+    device.memory_bytes = 0;
+  }
   device.capability = capability;
-  device.image = image_for(capability, built_images);
-  device.image_is_built = !device.image.empty();
-  if (!device.image_is_built) device.image = image_for(capability, ANYFP4_ALL_IMAGES);
-  device.has_cutlass = has_cutlass || !device.image_is_built;
-  return device;
+  return with_images(device, built_images, has_cutlass);
 }
 
 Device describe_gpu(int capability) {
@@ -93,10 +118,18 @@ Device after_tune(Device device) {
 
 Device describe_device(std::string_view name) {
   if (name == "cpu") return {.name = "CPU", .image = "host"};
+  std::vector<std::string> products;
+  for (const Device& known : known_gpus()) {
+    if (plain_name(known.name) == plain_name(name)) {
+      return with_images(known, ANYFP4_BUILT_IMAGES, ANYFP4_WITH_CUTLASS);
+    }
+    products.push_back(known.name);
+  }
   std::match_results<std::string_view::const_iterator> match;
   require(std::regex_match(name.begin(), name.end(), match,
                            std::regex(R"((?:sm_?)?([1-9]\d?)\.?(\d)[af]?)", std::regex::icase)),
-          "unknown GPU '{}': name a compute capability, such as sm_120, or cpu", name);
+          "unknown GPU '{}': name a compute capability, such as sm_120, cpu, or one of {}", name,
+          fmt::join(products, ", "));
   return describe_gpu(std::stoi(match[1]) * 10 + std::stoi(match[2]));
 }
 

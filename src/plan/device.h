@@ -16,6 +16,7 @@ struct Device {
   int shared_bytes_per_block = 0;
   int shared_bytes_per_sm = 0;
   int threads_per_sm = 0;
+  int64_t memory_bytes = 0;     // of a GPU
   double bytes_per_us = 0;      // of memory
   double flops_per_us = 0;      // of mma.sync on 16-bit inputs
   double fp8_flops_per_us = 0;  // these two of the kernels for SM89 and Blackwell; else 0
@@ -50,7 +51,7 @@ Device describe_gpu(int capability);
 // As it will be once `anyfp4 tune` has passed each kernel that awaits admission.
 Device after_tune(Device device);
 
-// "sm_120", "120", "12.0" or "cpu".
+// "sm_120", "120", "12.0", "cpu", or a product such as "rtx5090".
 Device describe_device(std::string_view name);
 
 // Which of `images` ("sm_80+sm_120f+compute_90") a GPU loads; empty if none.

@@ -64,7 +64,18 @@ bool is_side_file(const fs::directory_entry& entry) {
                                              ".gguf",        ".onnx", ".h5", ".msgpack"};
   const std::string name = entry.path().filename();
   return entry.is_regular_file() && !weights.contains(entry.path().extension()) &&
-         !name.starts_with('.') && !name.ends_with(".index.json") && name != "config.json";
+         !name.starts_with('.') && !name.ends_with(".index.json") && name != "config.json" &&
+         name != "hf_quant_config.json";
+}
+
+// An FP8 source's own declaration stays on record, where no reader looks.
+std::string without_declaration(const Config& config) {
+  std::string text(MappedFile(config.path()).bytes());
+  if (config.find({"quantization_config"}).is_null()) return text;
+  for (size_t at = 0; (at = text.find("\"quantization_config\"", at)) != std::string::npos;) {
+    text.insert(at + 1, "source_");
+  }
+  return text;
 }
 
 }  // namespace
@@ -79,9 +90,9 @@ void write_configs(const Config& config, const fs::path& folder, Format format,
   const Report producer = {{"name", "anyfp4"}, {"version", ANYFP4_VERSION}};
   const Report ignore = excluded(selection, format);
   write_file(folder / "config.json",
-             with_section(MappedFile(config.path()).bytes(),
-                          format == Format::kNvfp4 ? modelopt_section(producer, ignore)
-                                                   : compressed_tensors_section(ignore)));
+             with_section(without_declaration(config), format == Format::kNvfp4
+                                                           ? modelopt_section(producer, ignore)
+                                                           : compressed_tensors_section(ignore)));
   if (format != Format::kNvfp4) return;
   const Report section = {{"quant_algo", "W4A16_NVFP4"},
                           {"kv_cache_quant_algo", nullptr},

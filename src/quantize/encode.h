@@ -1,16 +1,16 @@
-// Rounds a 16-bit matrix to FP4, by the arithmetic of each dialect's own producer.
+// Rounds a matrix to FP4.
 #pragma once
 
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/float_weights.h"
 #include "format/types.h"
 
 namespace anyfp4::core {
 
 // Part of a tensor of floats. Strides are in elements.
 struct FloatMatrix {
-  const Tensor* tensor = nullptr;
+  const FloatWeights* source = nullptr;
   int64_t first = 0;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -18,7 +18,7 @@ struct FloatMatrix {
   int64_t column_stride = 1;
 
   std::vector<float> row(int64_t index) const {
-    return tensor->floats(first + index * row_stride, columns, column_stride);
+    return source->floats(first + index * row_stride, columns, column_stride);
   }
 };
 
@@ -33,7 +33,11 @@ struct Encoded {
   std::vector<uint8_t> scales;  // [rows, columns / block]
 };
 
+// How an NVFP4 block gets its scale. kMax is the arithmetic of the dialect's own producer, which
+// MXFP4 always has.
+enum class Scales { kSearch, kMax };
+
 // MXFP4 has no global scale.
-Encoded encode(const FloatMatrix& matrix, Format format, float global_scale);
+Encoded encode(const FloatMatrix& matrix, Format format, Scales scales, float global_scale);
 
 }  // namespace anyfp4::core

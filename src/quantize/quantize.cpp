@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "checkpoint/checkpoint.h"
 #include "format/numbers.h"
 #include "quantize/configs.h"
 #include "quantize/output_folder.h"
@@ -36,9 +37,20 @@ std::vector<uint8_t> transposed(const std::vector<uint8_t>& bytes, int64_t rows)
   return result;
 }
 
+void write_as_bf16(const FloatWeights& weights, ShardWriter& shard) {
+  const Tensor& tensor = weights.tensor();
+  const int64_t columns = tensor.shape.back();
+  std::vector<uint16_t> row(columns);
+  for (int64_t first = 0; first < tensor.elements; first += columns) {
+    weights.expand(first, columns, Dtype::kBf16, row.data());
+    shard.append(tensor.name, {reinterpret_cast<const uint8_t*>(row.data()), 2 * row.size()});
+  }
+}
+
 class ModelWriter {
  public:
-  ModelWriter(const Selection& selection, Format format) : selection_(&selection), format_(format) {
+  ModelWriter(const Selection& selection, const Recipe& recipe)
+      : selection_(&selection), format_(recipe.format), scales_(recipe.scales) {
     for (const auto& [source, target] : selection.targets)
       groups_[target.scale_group].push_back(&target);
   }
@@ -51,7 +63,11 @@ class ModelWriter {
           refuse(*source, "the output would have two tensors named {}", name);
         }
       };
-      if (is_copied(*source)) declare(source->name, {source->dtype, source->shape, source->bytes});
+      if (selection_->widened.contains(source)) {
+        declare(source->name, {"BF16", source->shape, 2 * source->elements});
+      } else if (is_copied(*source)) {
+        declare(source->name, {source->dtype, source->shape, source->bytes});
+      }
       for (auto [i, end] = selection_->targets.equal_range(source); i != end; ++i) {
         const Target& target = i->second;
         const Names names(target, format_);
@@ -59,9 +75,10 @@ class ModelWriter {
         declare(names.codes, bytes_entry(target, "U8", 2));
         declare(names.scales, bytes_entry(target, nvfp4 ? "F8_E4M3" : "U8", usual_block(format_)));
         if (nvfp4) declare(names.global_scale, {"F32", {}, sizeof(float)});
-        if (const Tensor* bias = target.bias.tensor) {
+        if (target.bias.source != nullptr) {
+          const Tensor& bias = target.bias.source->tensor();
           declare(names.bias,
-                  {bias->dtype, {target.bias.columns}, target.bias.columns * width_of(*bias)});
+                  {bias.dtype, {target.bias.columns}, target.bias.columns * width_of(bias)});
         }
       }
     }
@@ -69,8 +86,11 @@ class ModelWriter {
   }
 
   void write(const Tensor& source, ShardWriter& shard) {
-    if (is_copied(source))
+    if (const auto fp8 = selection_->widened.find(&source); fp8 != selection_->widened.end()) {
+      write_as_bf16(*fp8->second, shard);
+    } else if (is_copied(source)) {
       shard.append(source.name, {source.data, static_cast<size_t>(source.bytes)});
+    }
     for (auto [i, end] = selection_->targets.equal_range(&source); i != end; ++i)
       write(i->second, shard);
   }
@@ -89,7 +109,7 @@ class ModelWriter {
   }
 
   bool is_copied(const Tensor& tensor) const {
-    return !selection_->targets.contains(&tensor) && !selection_->absorbed.contains(&tensor);
+    return !selection_->targets.contains(&tensor) && !selection_->dropped.contains(&tensor);
   }
 
   // This also refuses NaNs, so MXFP4 calls it too.
@@ -112,19 +132,20 @@ class ModelWriter {
       shard.append(names.global_scale, std::bit_cast<std::array<uint8_t, 4>>(global_scale));
     }
     for (const FloatMatrix& matrix : target.matrices) {
-      Encoded encoded = encode(matrix, format_, global_scale);
+      Encoded encoded = encode(matrix, format_, scales_, global_scale);
       if (target.stacked) {
         encoded = {transposed(encoded.codes, matrix.rows), transposed(encoded.scales, matrix.rows)};
       }
       shard.append(names.codes, encoded.codes);
       shard.append(names.scales, encoded.scales);
     }
-    if (const FloatMatrix& bias = target.bias; bias.tensor != nullptr) {
-      const int64_t width = width_of(*bias.tensor);
+    if (const FloatMatrix& bias = target.bias; bias.source != nullptr) {
+      const Tensor& tensor = bias.source->tensor();
+      const int64_t width = width_of(tensor);
       std::vector<uint8_t> bytes(bias.columns * width);
       for (int64_t i = 0; i < bias.columns; ++i) {
-        std::memcpy(&bytes[i * width],
-                    bias.tensor->data + (bias.first + i * bias.column_stride) * width, width);
+        std::memcpy(&bytes[i * width], tensor.data + (bias.first + i * bias.column_stride) * width,
+                    width);
       }
       shard.append(names.bias, bytes);
     }
@@ -132,54 +153,102 @@ class ModelWriter {
 
   const Selection* selection_;
   Format format_;
+  Scales scales_;
   std::map<std::string, std::vector<const Target*>> groups_;
   std::map<std::string, float> largest_;
 };
 
-}  // namespace
-
-QuantizeSummary quantize_model(const fs::path& in, const fs::path& out, Format format,
-                               const QuantizeProgress& progress) {
-  const Config config(in);
-  if (!config.find({"quantization_config"}).is_null() || fs::exists(in / "hf_quant_config.json")) {
-    refuse(in, "the model is already quantized");
+void require_16_bit_or_fp8(const fs::path& in, const Config& config, const Tensors& tensors) {
+  if (!declares_quantization(config)) return;
+  const auto is_fp8 = [](const auto& entry) { return is_fp8_weight(entry.second); };
+  if (holds_fp4(tensors) || std::ranges::none_of(tensors.all(), is_fp8)) {
+    refuse(in, "the model is already quantized, and not as FP8");
   }
-  const Tensors tensors(in);
-  const Selection selection = select_targets(tensors, config, format);
-  if (selection.targets.empty()) refuse(in, "it has no linear layer that can be quantized");
+  // That refuses what it doesn't know, and rotations.
+  if (!quant_method(config).ends_with("fp8")) read_quantization(config);
+}
 
-  const OutputFolder pending(out);
+// Each shard keeps its tensors.
+struct Shard {
+  std::string file;
+  std::vector<const Tensor*> sources;
+  ShardWriter::Entries entries;
+};
 
-  // Each shard keeps its tensors.
-  std::map<fs::path, std::vector<const Tensor*>> shards;
-  for (const auto& [name, tensor] : tensors.all()) shards[tensor.file->path()].push_back(&tensor);
-  QuantizeSummary summary{.left = selection.left};
-  ModelWriter writer(selection, format);
+std::vector<Shard> plan_shards(const Tensors& tensors, const ModelWriter& writer) {
+  std::map<fs::path, std::vector<const Tensor*>> by_file;
+  for (const auto& [name, tensor] : tensors.all()) by_file[tensor.file->path()].push_back(&tensor);
+  std::vector<Shard> shards;
+  for (const auto& [path, sources] : by_file) {
+    const std::string file = by_file.size() == 1 ? "model.safetensors"
+                                                 : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                                               shards.size() + 1, by_file.size());
+    shards.push_back({file, sources, writer.entries_for(sources)});
+  }
+  return shards;
+}
+
+// Returns the bytes of all tensors.
+int64_t write_index(const fs::path& in, const std::vector<Shard>& shards, const fs::path& folder) {
   Json shard_of;
-  for (size_t number = 0; const auto& [path, sources] : shards) {
-    const std::string file = shards.size() == 1 ? "model.safetensors"
-                                                : fmt::format("model-{:05}-of-{:05}.safetensors",
-                                                              ++number, shards.size());
-    const ShardWriter::Entries entries = writer.entries_for(sources);
-    ShardWriter shard(pending.partial() / file, entries);
-    for (const Tensor* source : sources) {
-      progress(source->name, tensors.all().size());
-      writer.write(*source, shard);
-      summary.bytes_before += source->bytes;
-    }
-    shard.finish();
-    for (const auto& [name, entry] : entries) {
+  int64_t bytes = 0;
+  for (const Shard& shard : shards) {
+    for (const auto& [name, entry] : shard.entries) {
       if (shard_of.contains(name)) refuse(in, "the output would have two tensors named {}", name);
-      shard_of[name] = file;
-      summary.bytes_after += entry.bytes;
+      shard_of[name] = shard.file;
+      bytes += entry.bytes;
     }
   }
   if (shards.size() > 1) {
-    const Json index = {{"metadata", {{"total_size", summary.bytes_after}}},
-                        {"weight_map", shard_of}};
-    write_file(pending.partial() / "model.safetensors.index.json", index.dump(2) + "\n");
+    const Json index = {{"metadata", {{"total_size", bytes}}}, {"weight_map", shard_of}};
+    write_file(folder / "model.safetensors.index.json", index.dump(2) + "\n");
   }
-  write_configs(config, pending.partial(), format, selection);
+  return bytes;
+}
+
+// The reader judges names, types and shapes, so headers are enough and no work is lost.
+void require_readable(const fs::path& in, const std::vector<Shard>& shards,
+                      const fs::path& folder) {
+  for (const Shard& shard : shards)
+    ShardWriter(folder / shard.file, shard.entries).fill_with_zeros();
+  try {
+    const Checkpoint checkpoint(folder);
+  } catch (const Error& error) {
+    std::string cause = error.what();
+    if (cause.starts_with(folder.string()))
+      cause.erase(0, cause.find(": ", folder.string().size()) + 2);
+    refuse(in, "its FP4 form could not be loaded: {}", cause);
+  }
+}
+
+}  // namespace
+
+QuantizeSummary quantize_model(const fs::path& in, const fs::path& out, const Recipe& recipe,
+                               const QuantizeProgress& progress) {
+  const Config config(in);
+  const Tensors tensors(in);
+  require_16_bit_or_fp8(in, config, tensors);
+  const Selection selection =
+      select_targets(tensors, config, recipe.format, {recipe.ignore, recipe.only});
+  if (selection.targets.empty()) refuse(in, "it has no linear layer that can be quantized");
+  ModelWriter writer(selection, recipe);
+  const std::vector<Shard> shards = plan_shards(tensors, writer);
+
+  const OutputFolder pending(out);
+  QuantizeSummary summary{.bytes_after = write_index(in, shards, pending.partial()),
+                          .left = selection.left};
+  summary.left.insert(selection.left_tensors.begin(), selection.left_tensors.end());
+  write_configs(config, pending.partial(), recipe.format, selection);
+  require_readable(in, shards, pending.partial());
+  for (const Shard& shard : shards) {
+    ShardWriter file(pending.partial() / shard.file, shard.entries);
+    for (const Tensor* source : shard.sources) {
+      progress(source->name, tensors.all().size());
+      writer.write(*source, file);
+      summary.bytes_before += source->bytes;
+    }
+    file.finish();
+  }
   pending.publish();
   for (const auto& [source, target] : selection.targets)
     summary.matrices += std::ssize(target.matrices);

@@ -1,8 +1,8 @@
 #include "quantize/selection.h"
 
-#include <regex>
-
-#include "checkpoint/scanner.h"
+#include "checkpoint/activations.h"
+#include "checkpoint/dialects.h"
+#include "quantize/roles.h"
 
 namespace anyfp4::core {
 namespace {
@@ -10,102 +10,134 @@ namespace {
 // std::regex recurses over its text.
 constexpr size_t kLongestName = 512;
 
-bool has(const std::string& name, const std::regex& pattern) {
-  return std::regex_search(name, pattern);
+bool is_cache_scale(const std::string& name) {
+  static const std::set<std::string> names = {"k_scale", "v_scale",    "kv_scale",
+                                              "q_scale", "prob_scale", "output_scale"};
+  return names.contains(name.substr(name.rfind('.') + 1));
 }
 
-bool is_stack(const Tensor& tensor) {
-  return tensor.shape.size() == 3 && parent_of(tensor.name).ends_with(".experts") &&
-         tensor.name.ends_with("_proj");
-}
-
-// The file doesn't say which matrices belong to linear layers, so only those with a known name do.
-const char* reason_in_name(const std::string& module, int64_t layers) {
-  static const std::regex embedding(R"((^|[._])(embed\w*|wte|wpe|lm_head|head)$)");
-  static const std::regex router(R"((^|\.)(router|gate|shared_expert_gate)(\.|$))");
-  static const std::regex decay(R"(\.in_proj_(a|b|ba)$)");
-  static const std::regex other_model(R"((^|\.)(vis(ion|ual)|audio|multi_?modal|mm_|mtp))");
-  static const std::regex layer_number(R"((?:^|\.)layers\.(\d{1,9})\.)");
-  // GPT-2's c_proj is stored transposed.
-  static const std::regex linear(R"(\.((?!c_proj)\w*_proj(_\w+)?|w[123]|fc[12])$)");
-  std::smatch number;
-  if (has(module, other_model) || (layers > 0 && std::regex_search(module, number, layer_number) &&
-                                   std::stoll(number[1]) >= layers)) {
-    return "not part of the language model itself";
-  }
-  if (has(module, embedding)) return "embedding or output head";
-  if (has(module, router)) return "router";
-  if (has(module, decay)) return "gates of linear attention";
-  return has(module, linear) ? nullptr : "not known to be a linear layer";
-}
-
-std::string scale_group_of(const std::string& module) {
-  static const std::regex attention(R"(\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|in_proj_\w+)$)");
-  static const std::regex gated(R"(\.(gate_proj|up_proj|w1|w3)$)");
-  if (has(module, attention)) return parent_of(module) + " attention";
-  return has(module, gated) ? parent_of(module) + " gated" : module;
+std::string layer_of(const std::string& module) {
+  if (const auto expert = parse_expert_name(module)) return expert->container;
+  return parent_of(module).ends_with(".experts") ? parent_of(module) : module;
 }
 
 class Selector {
  public:
-  Selector(const Tensors& tensors, const Config& config, Format format)
+  Selector(const Tensors& tensors, const Config& config, Format format, Filter& filter)
       : tensors_(&tensors),
+        config_(&config),
+        filter_(&filter),
         format_(format),
-        type_(config.model_type()),
-        layers_(config.size_or({"num_hidden_layers"}, 0)) {}
+        layers_(config.size_or({"num_hidden_layers"}, 0)),
+        conv1d_(has_conv1d_layers(tensors)) {}
 
   void add(const Tensor& tensor) {
-    const bool matrix = tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
-    if (!matrix && !is_stack(tensor)) return;
+    if (std::ranges::count_if(tensor.shape, [](int64_t size) { return size != 1; }) < 2 &&
+        !(tensor.shape.size() == 2 && tensor.name.ends_with(".weight"))) {
+      return;
+    }
     if (tensor.name.size() > kLongestName) refuse(tensor, "its name is too long");
-    if (!tensor.is_float()) {
-      refuse(tensor, "it is {}; only BF16, F16 and F32 models can be quantized", tensor.dtype);
-    }
-    const std::string module = matrix ? parent_of(tensor.name) : tensor.name;
-    const int64_t columns = tensor.shape[matrix || is_transposed() ? 1 : 2];
-    if (const char* reason = reason_in_name(module, layers_)) {
-      result_.left[layer_of(module)] = reason;
-    } else if (tensor.elements == 0 || columns % usual_block(format_) != 0) {
-      result_.left[layer_of(module)] =
-          fmt::format("its inputs are not whole blocks of {}", usual_block(format_));
-    } else if (matrix) {
-      add(tensor, {module, {{&tensor, 0, tensor.shape[0], columns, columns}}});
-    } else {
-      add_stack(tensor);
-    }
+    if (const auto stack = parse_stack_name(tensor)) return add_stack(tensor, *stack);
+    if (tensor.shape.size() == 2 && tensor.name.ends_with(".weight")) return add_matrix(tensor);
+    if (tensor.dtype.starts_with("F8_E4") || tensor.dtype.starts_with("F8_E5")) read(tensor);
+    filter_->reason_to_leave(tensor.name);
+    others_.push_back(&tensor);
   }
 
-  // An MoE layer is FP4 as a whole or not at all.
   Selection finish() && {
+    std::map<std::string, int64_t> experts;
+    for (const auto& [source, target] : result_.targets) {
+      const auto name = parse_expert_name(target.name);
+      if (!name && !target.stacked) continue;
+      int64_t& count = experts[layer_of(target.name)];
+      count = std::max(count, name ? name->expert + 1 : std::ssize(target.matrices));
+    }
+    for (const auto& [container, count] : experts) check_experts(container, count);
+    // An MoE layer is FP4 as a whole or not at all.
     std::erase_if(result_.targets, [&](const auto& target) {
       return result_.left.contains(layer_of(target.second.name));
     });
-    for (const auto& [source, target] : result_.targets)
-      result_.absorbed.insert(target.bias.tensor);
+    for (const auto& [source, target] : result_.targets) {
+      result_.widened.erase(source);
+      if (target.bias.source != nullptr) result_.dropped.insert(&target.bias.source->tensor());
+    }
+    for (const Tensor* tensor : others_) {
+      if (result_.dropped.contains(tensor) || tensor->name.ends_with("_proj_bias")) continue;
+      result_.left_tensors[tensor->name] =
+          is_beside_language_model(tensor->name, layers_) ? "not part of the language model itself"
+          : tensor->shape.size() == 3 && tensor->shape[0] == config_->experts()
+              ? "experts in a layout that is not supported"
+              : "not a linear layer's weights";
+    }
     return std::move(result_);
   }
 
  private:
-  // These store [experts, inputs, outputs].
-  bool is_transposed() const { return type_ == "gpt_oss" || type_ == "llama4"; }
-
-  static std::string layer_of(const std::string& module) {
-    if (const auto expert = parse_expert_name(module)) return expert->container;
-    return parent_of(module).ends_with(".experts") ? parent_of(module) : module;
+  const FloatWeights& read(const Tensor& tensor) {
+    const FloatWeights& weights = result_.sources.emplace_back(tensor, *tensors_, *config_);
+    if (tensor.is_float()) return weights;
+    result_.widened[&tensor] = &weights;
+    for (const Tensor* own : scales_of_fp8(tensor, *tensors_)) result_.dropped.insert(own);
+    return weights;
   }
 
-  void add(const Tensor& source, Target target) {
+  bool is_left(const std::string& module, const Tensor& tensor, int64_t columns) {
+    const char* unwanted = filter_->reason_to_leave(module);
+    const char* reason = reason_in_name(module, layers_);
+    if (reason != nullptr || unwanted != nullptr) {
+      result_.left[layer_of(module)] = reason != nullptr ? reason : unwanted;
+    } else if (tensor.elements == 0 || columns % usual_block(format_) != 0) {
+      result_.left[layer_of(module)] =
+          fmt::format("its inputs are not whole blocks of {}", usual_block(format_));
+    }
+    return result_.left.contains(layer_of(module));
+  }
+
+  // Leaves those that a reader would refuse.
+  void check_experts(const std::string& container, int64_t count) {
+    try {
+      // Fewer are a sign of damage, which is refused.
+      if (const int64_t declared = config_->experts(); declared != 0 && count > declared) {
+        refuse(config_->path(), "it has {} experts, where config.json says {}", count, declared);
+      }
+      moe_options(*config_, container);
+      config_->top_k();
+    } catch (const Error& error) {
+      const std::string_view cause = error.what();
+      result_.left.try_emplace(container, cause.substr(config_->path().string().size() + 2));
+    }
+  }
+
+  void add_target(const Tensor& source, Target target) {
     target.scale_group = scale_group_of(target.name);
     result_.targets.emplace(&source, std::move(target));
   }
 
-  // Model Optimizer keeps a transposed stack as one tensor. All others get a module for each
+  static FloatMatrix matrix_of(const FloatWeights& weights, int64_t index, bool transposed) {
+    const std::vector<int64_t>& shape = weights.tensor().shape;
+    const int64_t outer = shape[shape.size() - 2];
+    const int64_t inner = shape.back();
+    const int64_t first = index * outer * inner;
+    return transposed ? FloatMatrix{&weights, first, inner, outer, 1, inner}
+                      : FloatMatrix{&weights, first, outer, inner, inner, 1};
+  }
+
+  void add_matrix(const Tensor& tensor) {
+    const std::string module = parent_of(tensor.name);
+    const FloatMatrix matrix = matrix_of(read(tensor), 0, conv1d_ && is_named_as_conv1d(module));
+    if (!is_left(module, tensor, matrix.columns)) add_target(tensor, {module, {matrix}});
+  }
+
+  // Model Optimizer keeps the stacks of these two models whole. All others get a module for each
   // expert.
-  void add_stack(const Tensor& tensor) {
-    const int64_t rows = tensor.shape[is_transposed() ? 2 : 1];
-    const int64_t columns = tensor.shape[is_transposed() ? 1 : 2];
-    const std::string container = parent_of(tensor.name);
-    const bool gated = tensor.name.ends_with(".gate_up_proj");
+  void add_stack(const Tensor& tensor, const StackName& name) {
+    const FloatWeights& weights = read(tensor);
+    const bool transposed = is_transposed(name, *tensors_, *config_);
+    const int64_t rows = tensor.shape[transposed ? 2 : 1];
+    if (is_left(name.container + "." + name.projection, tensor, tensor.shape[transposed ? 1 : 2])) {
+      return;
+    }
+    const bool gated = name.projection == "gate_up_proj";
     if (gated && rows % 2 != 0) refuse(tensor, "gate and up can't share an odd number of rows");
     const Tensor* bias = tensors_->find(tensor.name + "_bias");
     if (bias != nullptr && (!bias->is_float() || bias->elements != tensor.shape[0] * rows)) {
@@ -114,13 +146,16 @@ class Selector {
 
     Target whole{.name = tensor.name, .stacked = true};
     for (int64_t expert = 0; expert < tensor.shape[0]; ++expert) {
-      whole.matrices.push_back({&tensor, expert * rows * columns, rows, columns,
-                                is_transposed() ? 1 : columns, is_transposed() ? rows : 1});
+      whole.matrices.push_back(matrix_of(weights, expert, transposed));
     }
-    if (is_transposed() && format_ == Format::kNvfp4) return add(tensor, whole);
+    const std::string type = config_->model_type();
+    if ((type == "gpt_oss" || type == "llama4") && format_ == Format::kNvfp4) {
+      return add_target(tensor, whole);
+    }
 
+    const FloatWeights* biases = bias != nullptr ? &read(*bias) : nullptr;
     const int64_t parts = gated ? 2 : 1;
-    const int64_t step = type_ == "gpt_oss" ? parts : 1;  // whose gate and up rows alternate
+    const int64_t step = type == "gpt_oss" ? parts : 1;  // whose gate and up rows alternate
     for (int64_t i = 0; i < parts * tensor.shape[0]; ++i) {
       const int64_t expert = i / parts;
       const int64_t first_row = i % parts * (step > 1 ? 1 : rows / parts);
@@ -128,28 +163,38 @@ class Selector {
       matrix.first += first_row * matrix.row_stride;
       matrix.rows /= parts;
       matrix.row_stride *= step;
-      const std::string projection = !gated       ? tensor.name.substr(container.size() + 1)
+      const std::string projection = !gated       ? name.projection
                                      : i % 2 == 0 ? "gate_proj"
                                                   : "up_proj";
-      add(tensor, {.name = fmt::format("{}.{}.{}", container, expert, projection),
-                   .matrices = {matrix},
-                   .bias = {bias, expert * rows + first_row, 1, matrix.rows, 0, step}});
+      add_target(tensor, {.name = fmt::format("{}.{}.{}", name.container, expert, projection),
+                          .matrices = {matrix},
+                          .bias = {biases, expert * rows + first_row, 1, matrix.rows, 0, step}});
     }
   }
 
   const Tensors* tensors_;
+  const Config* config_;
+  Filter* filter_;
   Format format_;
-  std::string type_;
   int64_t layers_;
+  bool conv1d_;
+  std::vector<const Tensor*> others_;
   Selection result_;
 };
 
 }  // namespace
 
-Selection select_targets(const Tensors& tensors, const Config& config, Format format) {
-  Selector selector(tensors, config, format);
+Selection select_targets(const Tensors& tensors, const Config& config, Format format,
+                         Filter filter) {
+  Selector selector(tensors, config, format, filter);
   for (const auto& [name, tensor] : tensors.all()) selector.add(tensor);
-  return std::move(selector).finish();
+  filter.require_all_matched();
+  Selection selection = std::move(selector).finish();
+  // The output declares no quantized KV cache.
+  for (const auto& [name, tensor] : tensors.all()) {
+    if (is_cache_scale(name) && declares_quantization(config)) selection.dropped.insert(&tensor);
+  }
+  return selection;
 }
 
 }  // namespace anyfp4::core

@@ -31,6 +31,11 @@ ShardWriter::ShardWriter(const std::filesystem::path& path, const Entries& entri
   text.insert(0, reinterpret_cast<const char*>(&size), sizeof(size));
   file_.write(0, text);
   for (auto& [name, offset] : next_) offset += std::ssize(text);
+  if (end > 0) data_end_ = std::ssize(text) + end;
+}
+
+void ShardWriter::fill_with_zeros() const {
+  if (data_end_ > 0) file_.write(data_end_ - 1, std::string(1, 0));
 }
 
 void ShardWriter::append(const std::string& name, std::span<const uint8_t> bytes) {

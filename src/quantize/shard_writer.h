@@ -23,11 +23,15 @@ class ShardWriter {
   // Follows what the tensor has been given so far.
   void append(const std::string& name, std::span<const uint8_t> bytes);
 
+  // Instead of any append(). The file gets its whole size, and takes no room.
+  void fill_with_zeros() const;
+
   void finish() const { file_.sync(); }
 
  private:
   OutputFile file_;
   std::map<std::string, int64_t> next_;  // where in the file
+  int64_t data_end_ = 0;                 // 0 if there is no data
 };
 
 }  // namespace anyfp4::core

@@ -16,6 +16,10 @@ LIBRARY = BUILD / "src" / "libanyfp4.so"
 os.environ["ANYFP4_CACHE_DIR"] = os.devnull
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-architectures", action="store_true", help="takes several minutes")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
@@ -46,6 +50,17 @@ def cli_json(*arguments):
 @pytest.fixture
 def editable(tmp_path):
     return lambda name: Editable(FIXTURES / name, tmp_path / name)
+
+
+@pytest.fixture
+def takeover(monkeypatch):
+    """`anyfp4.enable_transformers()`, for one test."""
+    from transformers import PreTrainedModel
+
+    monkeypatch.setattr(
+        PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"]
+    )
+    anyfp4.enable_transformers()
 
 
 @pytest.fixture(scope="session")

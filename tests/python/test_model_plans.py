@@ -36,6 +36,14 @@ LINEAR_ATTENTION = {
     "linear_value_head_dim": 128,
     "shared_expert_intermediate_size": 512,
 }
+AFTER_THREE = 3 * [0] + 57 * [1]
+INDEXED = {
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+}
 KIMI_GROUPS = {
     "quant_method": "compressed-tensors",
     "ignore": ["re:.*lm_head"],
@@ -96,6 +104,29 @@ MODELS = {
         {"q_b_proj": (61, 24576, 1536), "kv_a_proj_with_mqa": (61, 576, 7168),
          "kv_b_proj": (61, 32768, 512), "o_proj": (61, 7168, 16384),
          "mlp.up_proj": (3, 18432, 7168), ".experts": (58, 7168, 2048, 256, 8, "swiglu")},
+    ),
+    "DeepSeek-V3.2": (
+        model("deepseek_v32", 61, 7168, 128, 128, None, **sparse(256, 8, 2048), **INDEXED,
+              intermediate_size=18432, q_lora_rank=1536, qk_nope_head_dim=128, v_head_dim=128,
+              index_n_heads=64),
+        {"indexer.wq_b": (61, 8192, 1536), "indexer.wk": (61, 128, 7168),
+         "weights_proj": (61, 64, 7168), ".experts": (58, 7168, 2048, 256, 8, "swiglu")},
+    ),
+    "GLM-5": (
+        model("glm_moe_dsa", 78, 6144, 64, 64, None, **sparse(256, 8, 2048), **INDEXED,
+              intermediate_size=12288, q_lora_rank=2048, qk_nope_head_dim=192, v_head_dim=256,
+              index_n_heads=32, index_topk_freq=4),
+        {"indexer.wq_b": (21, 4096, 2048), "o_proj": (78, 6144, 16384),
+         ".experts": (75, 6144, 2048, 256, 8, "swiglu")},
+    ),
+    "MiniMax-M3": (
+        {"text_config": model("minimax_m3", 60, 6144, 64, 4, 128, num_local_experts=128,
+                              num_experts_per_tok=4, intermediate_size=3072, swiglu_limit=7,
+                              dense_intermediate_size=12288, shared_intermediate_size=3072,
+                              hidden_act="swigluoai", moe_layer_freq=AFTER_THREE,
+                              sparse_attention_config={"sparse_attention_freq": AFTER_THREE})},
+        {"index_q_proj": (57, 512, 6144), "mlp.up_proj": (3, 12288, 6144),
+         ".experts": (57, 6144, 3072, 128, 4, "gpt_oss")},
     ),
     "DeepSeek-V4-Pro": (
         model("deepseek_v4", 61, 7168, 128, 1, 512, {"quant_method": "fp8"}, expert_dtype="fp4",

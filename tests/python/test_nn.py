@@ -10,6 +10,7 @@ import anyfp4.nn
 import pytest
 import torch
 from conftest import FIXTURES
+from torch.fx.experimental.proxy_tensor import make_fx
 
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 
@@ -220,10 +221,12 @@ def test_a_whole_model_is_copied_saved_and_moved(device):
         assert torch.equal(own.to(device)(tokens).logits, expected)
 
 
-def test_a_gradient_is_refused_rather_than_dropped():
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_see_the_ops_that_an_eager_call_skips():
     block = Block("cpu")
-    x = block.batch(1)[0].requires_grad_()
-    with pytest.raises(ValueError, match="no gradient"):
-        block.linear(x)
-    with torch.no_grad():
-        assert torch.equal(block.linear(x), block.linear.layer(x))
+    first, second = block.batch(3), block.batch(3)
+    for traced in (make_fx(block)(*first), torch.jit.trace(block, first, check_trace=False)):
+        assert torch.equal(traced(*second), block.expected(*second))
+    other = Block("cpu")
+    swapped = torch.func.functional_call(block, dict(other.named_buffers()), second)
+    assert torch.equal(swapped, other.expected(*second))

@@ -29,14 +29,16 @@ def logits_of(model):
     return model(TOKENS.to(model.device), use_cache=False).logits.float().cpu()
 
 
-def expect_dequantized_logits(folder, plain, device, always_fp16=False, dequantized=0):
+def expect_dequantized_logits(folder, plain, device, always_fp16=False, dequantized=0, **options):
     """`dequantized` counts the FP4 modules that aren't linear layers."""
     reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(
         False
     )
     expected = logits_of(reference)
     dtype = torch.float32 if device == "cpu" and not always_fp16 else torch.float16
-    model = anyfp4.from_pretrained(folder, device, "a16", dtype=dtype)
+    model = anyfp4.from_pretrained(
+        folder, None if options else device, "a16", dtype=dtype, **options
+    )
     ours = [own for own in model.modules() if isinstance(own, anyfp4.nn.Linear | anyfp4.nn.MoE)]
     assert len(ours) + dequantized == sum(
         own["op"] != "other" for own in anyfp4.Checkpoint(folder).layers.values()

@@ -1,6 +1,7 @@
 """`anyfp4 quantize`, against the producers of the dialects that it writes."""
 
 import json
+import re
 import resource
 import subprocess
 
@@ -10,17 +11,13 @@ import torch
 from cases import lose_a_shard
 from conftest import BUILD, FIXTURES, Editable, cli, cli_json
 from safetensors.torch import save_file
-from tiny_models import ARCHITECTURES, dequantize, read_config, read_tensors, write_model
+from tiny_models import ARCHITECTURES, as_bytes, dequantize, read_config, read_tensors, write_model
 
 Q = "model.layers.0.self_attn.q_proj"
 
 
-def quantize(source, out, format="nvfp4"):
-    return cli_json("quantize", source, out, "--format", format)
-
-
-def as_bytes(tensor):
-    return tensor.dtype, tensor.shape, tensor.reshape(-1).view(torch.uint8).tolist()
+def quantize(source, out, format="nvfp4", *options):
+    return cli_json("quantize", source, out, "--format", format, *options)
 
 
 @pytest.fixture
@@ -35,7 +32,7 @@ def edited(tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_nvfp4_is_modelopts_byte_for_byte(tiny, name, tmp_path):
-    quantize(tiny.plain(name), tmp_path / "out")
+    quantize(tiny.plain(name), tmp_path / "out", "nvfp4", "--scales=max")
     ours, theirs = (
         read_tensors(tmp_path / "out"),
         read_tensors(tiny.modelopt(name, "W4A16_NVFP4_CFG")),
@@ -55,7 +52,7 @@ def test_nvfp4_is_modelopts_at_the_edges(edited, tmp_path):
         all[name][1, :32] = torch.tensor([0.0, -0.0] * 16)
 
     source = edited(widen)
-    quantize(source, tmp_path / "out")
+    quantize(source, tmp_path / "out", "nvfp4", "--scales=max")
     ours = read_tensors(tmp_path / "out")
     codes, *scales = tensors.NVFP4QTensor.quantize(read_tensors(source)[name], 16)
     for suffix, theirs in zip(
@@ -200,14 +197,22 @@ def test_nothing_is_overwritten(tiny, tmp_path):
     ("change", "cause"),
     [
         (lambda t: t[f"{Q}.weight"][3, 5].fill_(torch.nan), f"{Q}.weight: it holds a NaN"),
-        (lambda t: t.update({f"{Q}.weight": t[f"{Q}.weight"].to(torch.float8_e4m3fn)}), "F8_E4M3"),
+        (
+            lambda t: t.update({f"{Q}.weight": t[f"{Q}.weight"].to(torch.float8_e4m3fn)}),
+            "FP8, but has no weight_scale",
+        ),
+        (lambda t: t.update({f"{Q}.weight": t[f"{Q}.weight"].int()}), "it is I32"),
+        (
+            lambda t: t.update({f"{Q}.bias": torch.ones(64)}),
+            "could not be loaded: .*bias is missing",
+        ),
         (lambda t: t.update({f"{Q}.weight_scale": torch.ones(1)}), "two tensors named"),
         (lambda t: [t.pop(key) for key in list(t) if "proj" in key], "no linear layer"),
     ],
 )
 def test_bad_input_leaves_nothing_behind(edited, tmp_path, change, cause):
     result = cli("quantize", edited(change), tmp_path / "out")
-    assert result.returncode == 2 and cause in result.stderr
+    assert result.returncode == 2 and re.search(cause, result.stderr)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 

@@ -70,6 +70,10 @@ def read_tensors(folder):
     return {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
 
 
+def as_bytes(tensor):
+    return tensor.dtype, tensor.shape, tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
 def write_model(folder, tensors, config):
     folder.mkdir(exist_ok=True)
     save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
@@ -197,6 +201,28 @@ def dequantize(source, folder):
     config = read_config(source)
     config.pop("quantization_config", None)
     return write_model(folder, tensors, config)
+
+
+def dequantize_like(original, source, folder):
+    """The same, under the names and in the layouts of the model that was quantized."""
+    decoded, tensors = read_tensors(dequantize(source, folder)), read_tensors(original)
+    for key, before in tensors.items():
+        if key in decoded:
+            after = decoded[key]
+        else:  # A stack whose experts became modules.
+            block, _, part = key.removesuffix(".weight").replace(".experts.", ".").rpartition(".")
+            both = ("gate_proj", "up_proj")
+            parts = {"gate_up_proj": both, "input_linear": both, "output_linear": ("down_proj",)}
+            names = [f"{block}.experts.{{}}.{own}.weight" for own in parts.get(part, (part,))]
+            experts = ([decoded[own.format(e)] for own in names] for e in range(len(before)))
+            after = torch.stack([torch.cat(own) for own in experts])
+        # Only one way round is within FP4's error, which is a tenth for normal weights.
+        ways = (after, after.mT) if after.ndim >= 2 else (after,)
+        near = (own for own in ways if own.shape == before.shape)
+        tensors[key] = next(
+            own for own in near if (own - before).float().norm() <= 0.2 * before.float().norm()
+        )
+    return write_model(folder, tensors, read_config(original))
 
 
 def write_gpt_oss(folder, plain, mxfp4):
