@@ -34,6 +34,7 @@ for module, name in (
     ("qwen3", "Qwen3ForCausalLM"),
     ("qwen3_moe", "Qwen3MoeForCausalLM"),
     ("gpt_oss", "GptOssForCausalLM"),
+    ("gpt2", "GPT2LMHeadModel"),
     ("llama", "LlamaForCausalLM"),
     ("llama4", "Llama4ForCausalLM"),
     ("nemotron_h", "NemotronHForCausalLM"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import anyfp4
@@ -10,8 +11,10 @@ import cases
 import engine
 import pytest
 import torch
+from anyfp4._program import PROGRAM
 from checkpoints import edited, expect_from_model, expect_from_pretrained, quantized
 from tiny_models import read_tensors, write_16_bit, write_gpt_oss
+from transformers import GPT2Config, GPT2LMHeadModel
 from vllm import EngineArgs
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -132,6 +135,14 @@ def test_a_mixed_checkpoint_that_lists_its_layers_in_the_side_file(tmp_path, ran
         "model.layers.0.mlp.experts.routed_experts.anyfp4": "a4",
         "lm_head.anyfp4": "a16",
     }
+
+
+def test_gpt2s_transposed_layers(tmp_path):
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=128, n_embd=64, n_layer=1, n_head=2, initializer_range=0.1)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "plain")
+    subprocess.run([PROGRAM, "quantize", tmp_path / "plain", tmp_path / "fp4"], check=True)
+    assert len(expect_our_log_probabilities(tmp_path / "fp4")) == 4
 
 
 def test_a_checkpoint_with_only_the_side_file(tmp_path):

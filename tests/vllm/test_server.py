@@ -1,5 +1,6 @@
 """`vllm serve`. It has no FP4 kernel of its own on a CPU, so an answer can only come from ours."""
 
+import codecs
 import contextlib
 import os
 import signal
@@ -12,8 +13,8 @@ import anyfp4
 import engine
 import openai
 import pytest
+from anyfp4._hub import find_folder
 from anyfp4._program import PROGRAM
-from anyfp4.pretrained import find_folder
 from checkpoints import expect_from_pretrained, quantized
 from tiny_models import COMMON, write_tokenizer
 
@@ -47,6 +48,9 @@ def serving(folder, *options):
 def test_a_server_gives_our_log_probabilities(tmp_path):
     folder, words = quantized(tmp_path, "qwen3-moe", "nvfp4"), COMMON["vocab_size"]
     write_tokenizer(folder)
+    # Byte order marks change nothing, not even the model's name.
+    for file in folder.glob("*.json"):
+        file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
     with serving(folder, "--dtype=float32", f"--max-logprobs={words}") as client:
         reply = client.completions.create(
             model=str(folder),

@@ -73,6 +73,10 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             # Its model takes the stacks as they are.
             stacks = model_config.hf_config.model_type == "gpt_oss"
             weights = self._corrected(self._checkpoint, weights, stacks)
+            if model_config.hf_config.model_type == "gpt2":
+                # Its model turns each matrix round, as 16-bit checkpoints need.
+                turned = {own["tensor"] for own in self._checkpoint.contents["matrices"]}
+                weights = ((name, own.T if name in turned else own) for name, own in weights)
         yield from weights
 
     def _corrected(
