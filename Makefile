@@ -13,6 +13,7 @@ WITH_PYTHON := -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 NEWEST := $(abspath $(VENV))/newest
 WHOLE_MODELS := architectures fine_tuning pretrained text transformers
 VLLM := $(abspath $(VENV))/vllm
+SGLANG := $(abspath $(VENV))/sglang
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 NEED_TENSORRT := integrations/tensorrt/plugin tests/tensorrt
 # It skips system headers, and so takes a quarter of the time of Debian's default version.
@@ -20,7 +21,7 @@ CLANG_TIDY ?= clang-tidy-22
 TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
 .PHONY: run check program package test test-build test-install test-vllm test-tensorrt test-twins
-.PHONY: test-aarch64 test-architectures fit lint format sanitize fuzz dist
+.PHONY: test-aarch64 test-architectures test-sglang fit lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -29,6 +30,10 @@ run: package
 check: MODEL ?= tests/fixtures/qwen3moe-modelopt-nvfp4
 check: program
 	$(BUILD)/anyfp4 check "$$MODEL"
+
+# Packages are installed without bytecode, and compiling torch's takes ten seconds in each process.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX := $(abspath build/bytecode)
 
 # Through the environment, quotes in them stay text.
 export MODEL PROMPT TENSORRT_INCLUDE_DIR
@@ -89,6 +94,16 @@ $(VLLM)/ready: $(VENV)/ready tests/vllm/requirements.txt
 
 test-vllm: test-build $(VLLM)/ready
 	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM)/bin/pytest tests/vllm
+
+$(SGLANG)/ready: $(VENV)/ready tests/sglang/requirements.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(SGLANG)
+	$(BIN)/uv pip install --quiet --python $(SGLANG) -r tests/sglang/requirements.txt \
+	  --override tests/sglang/requirements.txt
+	$(BIN)/uv pip install --quiet --python $(SGLANG) --no-deps sglang==1.0.1
+	touch $@
+
+test-sglang: test-build $(SGLANG)/ready
+	PYTHONPATH=$(abspath $(BUILD))/python $(SGLANG)/bin/pytest tests/sglang
 
 # TensorRT's headers are the user's, so the code that includes them is linted here too.
 test-tensorrt: test-build

@@ -299,6 +299,7 @@ void bind(nb::module_& module) {
       "anyfp4.CheckpointError", "A checkpoint is damaged, or not understood.", nullptr, nullptr);
   module.attr("CheckpointError") = nb::handle(checkpoint_error);
   nb::register_exception_translator(translate, checkpoint_error);
+  nb::set_leak_warnings(false);  // Servers freeze their objects, and exit with layers alive.
   module.attr("version") = anyfp4_version();
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   const auto any = nb::arg();

@@ -1,6 +1,8 @@
 """Some editors put a byte order mark in front of JSON, and engines can't read that."""
 
+import atexit
 import codecs
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +20,7 @@ def has_boms(folder: Path) -> bool:
     return folder.is_dir() and any(map(_has_bom, folder.iterdir()))
 
 
-def link_without_boms(folder: Path, stand_in: Path) -> None:
+def _link_without_boms(folder: Path, stand_in: Path) -> None:
     for file in folder.absolute().iterdir():
         if _has_bom(file):
             (stand_in / file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
@@ -33,5 +35,13 @@ def without_boms(folder: Path) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as place:
-        link_without_boms(folder, Path(place))
+        _link_without_boms(folder, Path(place))
         yield Path(place)
+
+
+def lasting_stand_in(folder: Path) -> str:
+    """For as long as this process runs."""
+    place = tempfile.mkdtemp(prefix=f"{folder.name[:100]}-")
+    atexit.register(shutil.rmtree, place, ignore_errors=True)
+    _link_without_boms(folder, Path(place))
+    return place

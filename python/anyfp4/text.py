@@ -22,7 +22,8 @@ LEAST_TEMPERATURE = 1e-5
 
 
 def is_quantized(folder: Path) -> bool:
-    return declaration_of(read_config(folder)[0], folder) is not None
+    side = folder / "hf_quant_config.json"
+    return side.exists() or bool(declaration_of(read_config(folder)[0], folder))
 
 
 def open_model(folder: Path, device: str | None, precision: str | None) -> Any:

@@ -244,7 +244,8 @@ Report Checkpoint::contents() const {
     if (const auto expert = parse_expert_name(name)) {
       entry.update({{"layer", expert->container},
                     {"expert", expert->expert},
-                    {"projection", expert->projection}});
+                    {"projection", expert->projection},
+                    {"role", kRoleNames[role_of(expert->projection, *module.origin)]}});
       continue;
     }
     std::vector<int64_t> shape = module.origin->shape;

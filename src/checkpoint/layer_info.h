@@ -44,6 +44,8 @@ inline Report describe(const LayerInfo& layer) {
     const Activation usual = Activation::of(activation.kind);
     if (activation.alpha != usual.alpha) report["alpha"] = activation.alpha;
     if (activation.limit != usual.limit) report["limit"] = activation.limit;
+    if (activation.beta != usual.beta) report["beta"] = activation.beta;
+    if (activation.linear_beta != usual.linear_beta) report["linear_beta"] = activation.linear_beta;
   }
   return report;
 }

@@ -90,7 +90,7 @@ void store_codes(Lanes scaled, uint8_t* out) {
 
 // The best of nine scales around `first`, which makes the largest weight 6. Two steps down it is
 // clipped a little. Four or five up it is 4, and then no weight falls in the gap between 4 and 6.
-uint8_t searched_scale(std::span<const float> values, uint8_t first, float global_scale) {
+uint8_t searched_scale(std::span<const float> values, int first, float global_scale) {
   constexpr int kLargestByte = 0x7E;
   const std::array<float, 256>& scales = scale_values(Format::kNvfp4);
   Block magnitudes;

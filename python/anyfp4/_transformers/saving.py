@@ -20,7 +20,6 @@ Tensors = dict[str, torch.Tensor]
 Matrix = dict[str, Any]  # of `Checkpoint.contents`
 
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_ROLES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1, "down_proj": 2, "w2": 2}
 
 
 def fingerprint(values: torch.Tensor) -> tuple[torch.dtype, int]:
@@ -107,10 +106,10 @@ class Record:
                     f"{name} has other scales or biases than its checkpoint, which may not be able "
                     "to hold them: save the model's state_dict() instead"
                 )
-            weights = module.layer._storage.unpack("cpu")
+            weights = module.layer.unpack("cpu")
             for index, matrix in enumerate(module.origin.matrices):
                 in_moe = isinstance(module, Experts)
-                weight = weights[_ROLES[matrix["projection"]] - 3 if in_moe else index]
+                weight = weights[matrix["role"] if in_moe else index]
                 for part in ("codes", "scales"):
                     values = getattr(weight, part)
                     values = values[matrix["expert"]] if in_moe else values

@@ -1,23 +1,18 @@
 """vLLM reads a folder's JSON before it asks any plugin, and rejects a byte order mark."""
 
-import atexit
 import functools
-import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._boms import has_boms, link_without_boms
+from .._boms import has_boms, lasting_stand_in
 
 
 def _use_stand_in(arguments: Any) -> None:
     folder = Path(arguments.model)
     if arguments.quantization != "anyfp4" or not has_boms(folder):
         return
-    stand_in = tempfile.mkdtemp(prefix=f"{folder.name[:100]}-")
-    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
-    link_without_boms(folder, Path(stand_in))
+    stand_in = lasting_stand_in(folder)
     arguments.served_model_name = arguments.served_model_name or arguments.model
     if arguments.tokenizer == arguments.model:
         arguments.tokenizer = stand_in

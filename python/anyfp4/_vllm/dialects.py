@@ -6,7 +6,6 @@ means is for the library to say.
 """
 
 import json
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +20,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from .. import _native
+from .._engines import asked_precision, most_bits
 from .._native import CheckpointError
 from ..checkpoint import Checkpoint
 from . import loader
@@ -88,7 +88,7 @@ class _Fp4Layers:
         ):
             if all("block" in own for own in described):
                 # The library has seen the side file too, which vLLM's config may contradict.
-                bits = f"a{max(int(own['precision'][1:]) for own in described)}"
+                bits = most_bits(own["precision"] for own in described)
                 scheme = replace(
                     scheme,
                     block=described[0]["block"],
@@ -195,8 +195,7 @@ CONFIGS: dict[str, Any] = {
 
 
 def config_for(config: dict[str, Any]) -> Any:
-    if (precision := os.environ.get("ANYFP4_PRECISION")) not in (None, "", "a16", "a8", "a4"):
-        raise ValueError(f"ANYFP4_PRECISION is {precision!r}: use a16, a8 or a4")
+    asked_precision()  # A wrong one is refused before anything loads.
     section = config.get("quantization", config)
     if section.get("quant_method") == "gpt_oss_mxfp4":  # vLLM has renamed it by now.
         section = section | {"quant_method": "mxfp4"}

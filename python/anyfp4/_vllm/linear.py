@@ -7,6 +7,7 @@ import torch
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from .. import layers, nn
+from .._engines import whole_blocks_around
 from .loading import Scheme, Stored
 
 
@@ -44,9 +45,8 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
             raise stored.error(f"it is declared FP4, but has {input_size} inputs")
         split = input_size_per_partition != input_size
         start = layer.tp_rank * input_size_per_partition if split else 0
-        end = start + input_size_per_partition
-        self._padding = (start % block, -end % block)
-        first, last = start - start % block, end + -end % block
+        columns, self._padding = whole_blocks_around(start, start + input_size_per_partition, block)
+        first, last = columns.start, columns.stop
         self._rows = [slice(*own) for own in pairwise([0, *accumulate(output_partition_sizes)])]
 
         def own_columns(parameter: Any, tensor: torch.Tensor) -> torch.Tensor:

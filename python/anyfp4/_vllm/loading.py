@@ -1,6 +1,5 @@
 """What linear layers and experts share: parameters for vLLM to fill, and packing them."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from .. import nn
+from .._engines import asked_precision, most_bits
 from .._native import CheckpointError
 from .._program import admitted
 from ..weight import Weight
@@ -129,8 +129,7 @@ class Stored:
         self, module: type[_Module], make: Callable[[str, str], Any], top_k: int, *rest: "Stored"
     ) -> _Module:
         """`make` takes a precision and a device. `rest` are the layer's other matrices."""
-        declared = max((own.precision() for own in (self, *rest)), key=lambda name: int(name[1:]))
-        precision = os.environ.get("ANYFP4_PRECISION") or declared
+        precision = asked_precision() or most_bits(own.precision() for own in (self, *rest))
         device = str(self[self.scheme.name_of("scales")].device)
         try:
             return module(admitted(lambda: make(precision, device), top_k))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from .. import layers, nn
+from .._engines import activation_of, share_of_experts
 from .._native import CheckpointError
 from .loading import Scheme, Stored
 
@@ -45,11 +45,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._down = Stored(scheme, layer, prefix, "w2_")
         activation = _activation_of(self.moe)
         # Its models pass on a limit, but not always which formula it belongs to.
-        if (kind := described.get("activation")) in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
-            constants: dict[str, Any] = {
-                key: described[key] or inf for key in ("alpha", "limit") if key in described
-            }
-            activation = {"activation": kind, **constants}
+        if described.get("activation") in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
+            activation = activation_of(described)
         if activation is None:
             name = self.moe.activation.value
             raise ValueError(f"--quantization anyfp4 doesn't support the activation {name}")
@@ -62,9 +59,9 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         whole, block = self.moe.intermediate_size, self._first.scheme.block
         if whole % block != 0 or hidden_size % block != 0:
             raise self._first.error(f"it is declared FP4, but is {hidden_size} x {whole}")
-        share = -(-whole // (block * self.moe.tp_size)) * block
-        self._start = min(self.moe.tp_rank * share, whole)
-        width = self._width = min(share, whole - self._start)
+        share = share_of_experts(whole, block, self.moe.tp_size, self.moe.tp_rank)
+        self._start = share.start
+        width = self._width = share.stop - share.start
         parts = 2 if self.moe.is_act_and_mul else 1
 
         def loader(axis: int | None) -> Callable[..., bool]:

@@ -1,0 +1,135 @@
+"""Makes SGLang build a model with our layers, and load it from the library's reader."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers import quantization
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.model_executor import model_runner
+from sglang.srt.model_loader import loader
+from sglang.srt.runtime_context import get_server_args
+
+from .._hub import find_folder
+from .._tensors import Named
+from .arguments import require_known_release
+from .methods import Fp4LinearMethod, Fp4MoeMethod
+from .source import Source
+
+# Most models don't say what they fuse.
+FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
+}
+
+
+class AnyFp4Config(QuantizationConfig):  # type: ignore[misc]
+    def __init__(self, source: Source, fused: dict[str, list[str]]) -> None:
+        super().__init__()
+        self.source, self.packed_modules_mapping = source, FUSED | fused
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, FusedMoE):
+            described = self.source.experts_in(prefix)
+            return Fp4MoeMethod(self.source, described) if described["op"] == "moe" else None
+        if not isinstance(layer, LinearBase):
+            return None
+        parent, dot, last = prefix.rpartition(".")
+        parts = [parent + dot + own for own in self.packed_modules_mapping.get(last, ())]
+        # Latent attention multiplies by parts of kv_b_proj's weight itself.
+        if last != "kv_b_proj" and any(self.source.tag(own) for own in ([prefix], parts) if own):
+            return Fp4LinearMethod(self.source, prefix)
+        return UnquantizedLinearMethod()
+
+    def can_fuse_shared_expert(self) -> bool:
+        return False
+
+    def get_name(self) -> str:
+        return "anyfp4"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        on_cpu = get_server_args().device == "cpu"
+        return [torch.bfloat16, torch.float16, *([torch.float32] * on_cpu)]
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        raise ValueError("--quantization anyfp4 needs SGLang's default loader")
+
+
+def _get_quant_config(
+    original: Callable[..., Any], model_config: Any, load_config: Any, fused: Any, *rest: Any
+) -> Any:
+    if model_config.quantization != "anyfp4":
+        return original(model_config, load_config, fused, *rest)
+    hub = {"revision": model_config.revision, "cache_dir": load_config.download_dir}
+    source = Source(find_folder(model_config.model_path, **hub))
+    cache = get_server_args().kv_cache_dtype
+    if cache not in ("auto", "bf16", "bfloat16") and source.has_cache_scales():
+        raise ValueError(
+            f"--quantization anyfp4 doesn't support --kv-cache-dtype {cache} with a checkpoint's "
+            "own scales"
+        )
+    model_config.anyfp4_source = source
+    return AnyFp4Config(source, dict(fused))
+
+
+def _get_all_weights(self: Any, original: Any, model_config: Any, model: Any) -> Named:
+    if model_config.quantization != "anyfp4":
+        yield from original(self, model_config, model)
+        return
+    for module in model.modules():
+        if isinstance(getattr(module, "quant_method", None), Fp4LinearMethod):
+            module.quant_method.expect_bias(module)
+    # New weights for a running server would never reach the packed ones.
+    model._derived_weight_cache_error = "--quantization anyfp4 doesn't support updating weights"
+    yield from vars(model_config).pop("anyfp4_source").tensors()
+
+
+def _unpadded(pad: Callable[..., Any], model_config: Any, *rest: Any) -> Any:
+    """On a CPU, SGLang widens layers to suit its own kernels."""
+    return model_config if model_config.quantization == "anyfp4" else pad(model_config, *rest)
+
+
+@functools.cache
+def _install() -> None:
+    require_known_release()
+    for table in (quantization.QUANTIZATION_METHODS, quantization.CPU_QUANTIZATION_METHODS):
+        table["anyfp4"] = AnyFp4Config
+    loader.get_quant_config = functools.partial(_get_quant_config, loader.get_quant_config)
+    default = loader.DefaultModelLoader
+    default._get_all_weights = functools.partialmethod(_get_all_weights, default._get_all_weights)
+    pad = model_runner.adjust_config_with_unaligned_cpu_tp
+    model_runner.adjust_config_with_unaligned_cpu_tp = functools.partial(_unpadded, pad)
+
+
+def take_over(model_config: Any) -> None:
+    """SGLang sees no declaration, and so takes none of the paths for its own FP4 kernels."""
+    if model_config.is_draft_model:
+        raise ValueError(
+            "--quantization anyfp4 doesn't support a draft model: give it one of SGLang's own with "
+            "--speculative-draft-model-quantization"
+        )
+    _install()
+    for config in (model_config.hf_config, model_config.hf_text_config):
+        vars(config).pop("quantization_config", None)
+    model_config._parse_quant_hf_config = _no_declaration
+
+
+def _no_declaration() -> None:
+    """Stands for what would read the file beside config.json."""
