@@ -32,13 +32,12 @@ class Selector {
         conv1d_(has_conv1d_layers(tensors)) {}
 
   void add(const Tensor& tensor) {
-    if (std::ranges::count_if(tensor.shape, [](int64_t size) { return size != 1; }) < 2 &&
-        !(tensor.shape.size() == 2 && tensor.name.ends_with(".weight"))) {
-      return;
-    }
+    const bool matrix = tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
+    const auto axes = std::ranges::count_if(tensor.shape, [](int64_t size) { return size != 1; });
+    if (!matrix && axes < 2) return;
     if (tensor.name.size() > kLongestName) refuse(tensor, "its name is too long");
     if (const auto stack = parse_stack_name(tensor)) return add_stack(tensor, *stack);
-    if (tensor.shape.size() == 2 && tensor.name.ends_with(".weight")) return add_matrix(tensor);
+    if (matrix) return add_matrix(tensor);
     if (tensor.dtype.starts_with("F8_E4") || tensor.dtype.starts_with("F8_E5")) read(tensor);
     filter_->reason_to_leave(tensor.name);
     others_.push_back(&tensor);
