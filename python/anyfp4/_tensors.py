@@ -36,3 +36,10 @@ def dequantized(checkpoint: Checkpoint, matrix: dict[str, Any]) -> Named:
     yield f"{name}.weight", torch.from_numpy(checkpoint.dequantize(name)).view(matrix["shape"])
     if (bias := checkpoint.weight(name).bias) is not None:
         yield f"{name}.bias", torch.tensor(bias[0])
+
+
+def require_loadable(folder: Path, layer: dict[str, Any]) -> None:
+    """An engine would cast any other format to its own dtype, and leave out the scales."""
+    if layer["op"] == "other" and layer["format"] not in ("BF16", "F16", "F32", "I64", "F8_E4M3"):
+        cause = f"such a layer can't be loaded from {layer['format']}"
+        raise CheckpointError(f"{folder}: {layer['name']}: {cause}")

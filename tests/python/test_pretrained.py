@@ -163,6 +163,16 @@ def test_a_damaged_checkpoint_is_refused(editable, change, cause):
         anyfp4.from_pretrained(editable("qwen3moe-modelopt-mixed").tensors(change).folder, "cpu")
 
 
+@pytest.mark.parametrize(("dtype", "name"), [(torch.int8, "I8"), (torch.float8_e5m2, "F8_E5M2")])
+def test_a_layer_in_another_format_is_refused(editable, dtype, name):
+    """Cast to the model's dtype, it would run without its scale."""
+    key = "model.layers.0.self_attn.q_proj.weight"
+    copy = editable("qwen3moe-modelopt-mixed")
+    copy.tensors(lambda t: t.update({key: t[key].float().clamp(-100, 100).to(dtype)}))
+    with pytest.raises(anyfp4.CheckpointError, match=f"q_proj: .*can't be loaded from {name}"):
+        anyfp4.from_pretrained(copy.folder, "cpu")
+
+
 def test_what_cannot_load_says_why(editable, tiny):
     wider = (
         editable(SPARSE.name).json(lambda config: config.update(moe_intermediate_size=16)).folder

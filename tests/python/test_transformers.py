@@ -163,6 +163,14 @@ def test_saving_needs_no_source_and_keeps_changes(editable, tmp_path):
         model.save_pretrained(tmp_path / "changed")
 
 
+def test_reordered_weights_count_as_changed(tmp_path):
+    model = anyfp4.from_pretrained(FIXTURES / "qwen3moe-modelopt-mixed", "cpu")
+    weight = model.model.layers[0].self_attn.q_proj.weight  # which was FP8
+    weight.data = weight.flip(0)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(anyfp4.from_pretrained(tmp_path, "cpu")), logits_of(model))
+
+
 def test_counts_are_true_and_deleting_frees(tiny):
     plain = AutoModelForCausalLM.from_pretrained(tiny.plain("gpt-oss"))
     model = anyfp4.from_pretrained(tiny.modelopt("gpt-oss", "NVFP4_DEFAULT_CFG"), "cpu")

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .._native import CheckpointError
-from .._tensors import Named, dequantized, read_tensors
+from .._tensors import Named, dequantized, read_tensors, require_loadable
 from ..checkpoint import Checkpoint
 
 ROW_BITS = 32  # of a tag. Above them is its matrix's number, from 1.
@@ -41,7 +41,8 @@ class Source:
                 self._singles.append(own)
         self._linear = {own["name"] for own in self._singles if own["linear"]}
         self._by_block = defaultdict(list)
-        for name in self.checkpoint.layers:
+        for name, layer in self.checkpoint.layers.items():
+            require_loadable(folder, layer)
             self._by_block[_block_of(name)].append(name)
         self._tagged: set[str] = set()
 

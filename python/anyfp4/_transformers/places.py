@@ -29,6 +29,11 @@ class Places:
             return key, pattern
         return name if name in self._tensors else None, None
 
+    def has_layer(self, layer: str) -> bool:
+        if not layer.endswith(".experts"):
+            return self.of_tensor(f"{layer}.weight")[0] is not None
+        return bool(self.of_experts(layer) or self.of_tensor(f"{layer}.0.down_proj.weight")[0])
+
     def part_of_join(self, pattern: str) -> tuple[int, int] | None:
         """Which of how many matrices it is, if the conversion only joins their rows."""
         converter = next(own for own in self._converters if pattern in own.source_patterns)

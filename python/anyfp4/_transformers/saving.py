@@ -19,14 +19,10 @@ from .modules import Experts, Linear
 Tensors = dict[str, torch.Tensor]
 Matrix = dict[str, Any]  # of `Checkpoint.contents`
 
-_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-
-def fingerprint(values: torch.Tensor) -> tuple[torch.dtype, int]:
-    """The same on every device."""
-    return values.dtype, int(
-        values.contiguous().view(_WORDS[values.itemsize]).sum(dtype=torch.int64)
-    )
+def fingerprint(values: torch.Tensor) -> tuple[torch.dtype, bytes]:
+    stored = values.detach().cpu().contiguous().view(torch.uint8).numpy()
+    return values.dtype, hashlib.sha256(stored).digest()
 
 
 def _digest_of_floats(layer: Any) -> bytes:

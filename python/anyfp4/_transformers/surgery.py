@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .._native import CheckpointError
 from .._program import admitted
-from .._tensors import list_tensors, read_tensors
+from .._tensors import list_tensors, read_tensors, require_loadable
 from ..checkpoint import Checkpoint
 from .modules import Experts, Linear, Llama4Moe
 from .places import Places
@@ -92,6 +92,9 @@ class Surgery:
         """While the model is a skeleton."""
         self._model, self._record = model, record
         self._places = Places(model, self._key_mapping)
+        for name, layer in self._checkpoint.layers.items():
+            if layer["op"] == "other" and self._places.has_layer(name):
+                require_loadable(self._folder, layer)
         by_layer = defaultdict(list)
         for matrix in self._checkpoint.contents["matrices"]:
             by_layer[matrix.get("layer")].append(matrix)
