@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .weight import Weight
+from .weight import FLOATS, Weight
 
 
 def asked_precision() -> str | None:
@@ -65,10 +65,9 @@ def stack_of(experts: Sequence[Weight]) -> Weight:
         # Only an input scale can be missing, and 0 says that calibration missed it.
         return np.concatenate([np.zeros(1) if own is None else own for own in values])
 
-    floats = ("global_scale", "input_scale", "input_scale_fp8", "pre_quant_scale", "bias")
     return Weight(
         experts[0].format,
         np.stack([own.codes for own in experts]),
         np.stack([own.scales for own in experts]),
-        **{name: joined(name) for name in floats},
+        **{name: joined(name) for name in FLOATS},
     )

@@ -13,11 +13,10 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import layers
-from .weight import Weight
+from .weight import SCALE_DTYPES, Weight
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1 = (*_MAGNITUDES, *(-own for own in _MAGNITUDES))
-_SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 _MOST_EXPANDED = 1 << 24  # weights of a linear layer
 
 
@@ -33,7 +32,7 @@ def expand(
     pairs = torch.cartesian_prod(table, table)  # A byte's row has its high nibble's value first.
     values = functional.embedding(codes.int(), pairs if weight.high_nibble_first else pairs.flip(1))
     values = values.view(*scales.shape, weight.block)
-    values *= scales.view(_SCALE_DTYPES[weight.format]).float()[..., None]
+    values *= scales.view(getattr(torch, SCALE_DTYPES[weight.format])).float()[..., None]
     values = values.flatten(1).mul_(float(weight.global_scale[expert]))
     if weight.pre_quant_scale is not None:
         values *= values.new_tensor(weight.pre_quant_scale[expert])

@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from .weight import Weight
-
-_FLOATS = ("global_scale", "input_scale", "input_scale_fp8", "pre_quant_scale", "bias")
+from .weight import FLOATS, Weight
 
 
 def _names(layer: Any, count: int) -> list[str]:
@@ -20,7 +18,7 @@ def keys_of(layer: Any) -> list[str]:
     return [
         f"{name}.{field}"
         for name, info in zip(_names(layer, len(infos)), infos, strict=True)
-        for field in ("codes", f"{info.format}_scales", *_FLOATS)
+        for field in ("codes", f"{info.format}_scales", *FLOATS)
         if getattr(info, f"has_{field}", True)
     ]
 
@@ -30,7 +28,7 @@ def tensors_of(layer: Any) -> dict[str, torch.Tensor]:
     for name, weight in zip(_names(layer, len(weights)), weights, strict=True):
         tensors[f"{name}.codes"] = _in_order(weight.codes, weight.high_nibble_first)
         tensors[f"{name}.{weight.format}_scales"] = weight.scales
-        for field in _FLOATS:
+        for field in FLOATS:
             if (values := getattr(weight, field)) is not None:
                 own = torch.tensor(values)
                 tensors[f"{name}.{field}"] = own if layer.experts else own[0]
@@ -46,7 +44,7 @@ def weights_of(layer: Any, tensors: dict[str, torch.Tensor]) -> list[Weight]:
         for key, columns in ((codes, info.columns // 2), (scales, info.columns // info.block)):
             if (found := tensors[key].shape) != (*rows, columns):
                 raise ValueError(f"{key} is {list(found)}, but the layer's is {[*rows, columns]}")
-        floats = {field: tensors.get(f"{name}.{field}") for field in _FLOATS}
+        floats = {field: tensors.get(f"{name}.{field}") for field in FLOATS}
         weights.append(
             Weight(
                 info.format,

@@ -30,10 +30,16 @@ def read_tensors(folder: Path, files: Files) -> Named:
             raise CheckpointError(f"{folder / file}: {error}") from error
 
 
+def printable_only(tensors: Named) -> dict[str, torch.Tensor]:
+    """No model has a name with control codes, and transformers would print them in its report."""
+    return {name: values for name, values in tensors if name.isprintable()}
+
+
 def dequantized(checkpoint: Checkpoint, matrix: dict[str, Any]) -> Named:
     """The tensors that a module would have if it weren't FP4."""
     name = matrix["name"]
-    yield f"{name}.weight", torch.from_numpy(checkpoint.dequantize(name)).view(matrix["shape"])
+    values = torch.from_numpy(checkpoint.dequantize(name))
+    yield f"{name}.weight", values.view(matrix.get("shape", values.shape))
     if (bias := checkpoint.weight(name).bias) is not None:
         yield f"{name}.bias", torch.tensor(bias[0])
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ._hub import HUB_OPTIONS, WHOLE_MODEL, find_folder
 from ._native import CheckpointError
-from ._tensors import list_tensors, read_tensors
+from ._tensors import list_tensors, printable_only, read_tensors
 from ._transformers import configs
 from ._transformers.quantizer import SURGERY
 from ._transformers.surgery import Surgery, require_shape
@@ -118,8 +118,7 @@ def load_unquantized(folder: Path, device: object) -> Any:
     pickled = any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors"))
     tensors = None
     if not pickled and not (folder / ADAPTER).exists():
-        stored = read_tensors(folder, list_tensors(folder))
-        tensors = {name: values for name, values in stored if name.isprintable()}
+        tensors = printable_only(read_tensors(folder, list_tensors(folder)))
     kind = configs.choose_class(config, folder, (), trust_remote_code=False)
     return _build(kind, folder, _for_class(config, kind), tensors, (), {})[0].to(where)
 

@@ -9,7 +9,8 @@ from . import _arrays
 from ._arguments import WeightView
 from ._arrays import Array
 
-_SCALE_DTYPES = {"nvfp4": "float8_e4m3fn", "mxfp4": "float8_e8m0fnu"}
+SCALE_DTYPES = {"nvfp4": "float8_e4m3fn", "mxfp4": "float8_e8m0fnu"}
+FLOATS = ("global_scale", "input_scale", "input_scale_fp8", "pre_quant_scale", "bias")
 _BLOCKS = {"nvfp4": (16, 32), "mxfp4": (32,)}
 
 
@@ -40,7 +41,7 @@ class Weight:
         if format not in _BLOCKS:
             raise ValueError(f"unknown format {format!r}: use 'nvfp4' or 'mxfp4'")
         _require_bytes("codes", codes, ("uint8", "int8", "float4_e2m1fn_x2"))
-        _require_bytes(f"{format} scales", scales, ("uint8", _SCALE_DTYPES[format]))
+        _require_bytes(f"{format} scales", scales, ("uint8", SCALE_DTYPES[format]))
         if codes.ndim not in (2, 3) or 0 in codes.shape:
             raise ValueError(f"codes must be [N, K/2] or [E, N, K/2], not {list(codes.shape)}")
 

@@ -64,7 +64,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
       quantization_(read_quantization(config_)),
       tensors_(folder) {
   Scanner scanner(tensors_, config_);
-  modules_ = scan_all_dialects(scanner, tensors_);
+  for (const auto& [name, tensor] : tensors_.all()) scan_all_dialects(scanner, tensor);
+  modules_ = scanner.take_modules();
   list_other_layers(scanner);
   if (modules_.empty()) refuse(folder_, "the checkpoint has no FP4 layer");
   claimed_ = scanner.take_claimed();

@@ -1,5 +1,7 @@
 #include "checkpoint/dialects.h"
 
+#include <algorithm>
+
 #include "format/names.h"
 
 namespace anyfp4::core {
@@ -47,21 +49,20 @@ Module* scan_linear(Scanner& scanner, const Tensor& tensor, const TensorNames& n
   return &module;
 }
 
-std::map<std::string, Module> scan_all_dialects(Scanner& scanner, const Tensors& tensors) {
-  for (const auto& [name, tensor] : tensors.all()) {
-    for (const auto scan :
-         {scan_modelopt, scan_compressed_tensors, scan_gpt_oss, scan_deepseek_v4}) {
-      scan(scanner, tensor);
-    }
+void scan_all_dialects(Scanner& scanner, const Tensor& tensor) {
+  for (const auto scan : {scan_modelopt, scan_compressed_tensors, scan_gpt_oss, scan_deepseek_v4}) {
+    scan(scanner, tensor);
   }
-  return scanner.take_modules();
 }
 
 bool holds_fp4(const Tensors& tensors) {
   const Config silent = Config::of_text("{}");
   Scanner scanner(tensors, silent);
   try {
-    return !scan_all_dialects(scanner, tensors).empty();
+    return std::ranges::any_of(tensors.all(), [&](const auto& entry) {
+      scan_all_dialects(scanner, entry.second);
+      return !scanner.take_modules().empty();
+    });
   } catch (const Error&) {
     return true;  // A recognizer refuses only what it has recognized.
   }

@@ -73,8 +73,12 @@ void scan_modelopt(Scanner& scanner, const Tensor& tensor);
 void scan_compressed_tensors(Scanner& scanner, const Tensor& tensor);
 void scan_gpt_oss(Scanner& scanner, const Tensor& tensor);
 void scan_deepseek_v4(Scanner& scanner, const Tensor& tensor);
+void scan_all_dialects(Scanner& scanner, const Tensor& tensor);
 
-std::map<std::string, Module> scan_all_dialects(Scanner& scanner, const Tensors& tensors);
+// These model types keep 16-bit experts as [E, K, N], and most others as [E, N, K].
+inline bool stores_transposed(const std::string& type) {
+  return type == "llama4" || type == "gpt_oss";
+}
 
 // Whether a folder is ours to read, or to refuse: its tensors are FP4, whole or not.
 bool holds_fp4(const Tensors& tensors);

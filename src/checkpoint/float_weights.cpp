@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "checkpoint/names.h"
+#include "checkpoint/scanner.h"
 #include "format/numbers.h"
 
 namespace anyfp4::core {
@@ -27,7 +27,7 @@ std::vector<const Tensor*> weight_scales(const Tensor& weights, const Tensors& t
   return beside(weights, tensors, {"weight_scale", "weight_scale_inv", "scale", "scale_inv"});
 }
 
-bool is_e8m0(const Tensor& scales) { return scales.dtype == "U8" || scales.dtype == "F8_E8M0"; }
+bool is_e8m0(const Tensor& scales) { return format_of_scales(scales) == Format::kMxfp4; }
 
 }  // namespace
 

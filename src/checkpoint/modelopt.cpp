@@ -86,9 +86,6 @@ Quantization read_section(const Json& section) {
   return {"modelopt", scheme_of, kModelOptNames, other_bits};
 }
 
-// These keep 16-bit experts as [E, K, N], and most others as [E, N, K].
-bool stores_transposed(const std::string& type) { return type == "llama4" || type == "gpt_oss"; }
-
 // Whether a stack that is packed along its last axis is [E, K, N / 2].
 bool is_packed_along_outputs(const Tensor& codes, bool down, const Config& config) {
   if (stores_transposed(config.model_type())) return true;

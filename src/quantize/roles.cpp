@@ -2,7 +2,7 @@
 
 #include <regex>
 
-#include "checkpoint/names.h"
+#include "checkpoint/dialects.h"
 
 namespace anyfp4::core {
 namespace {
@@ -69,7 +69,7 @@ std::optional<StackName> parse_stack_name(const Tensor& tensor) {
 }
 
 bool is_transposed(const StackName& stack, const Tensors& tensors, const Config& config) {
-  if (config.model_type() == "gpt_oss" || config.model_type() == "llama4") return true;
+  if (stores_transposed(config.model_type())) return true;
   // Qwen3-VL-MoE comes both ways. Gate and up together are twice as wide as down's input, so
   // [E, H, 2 I] with [E, I, H] can't be mistaken for [E, 2 I, H] with [E, H, I].
   const Tensor* first = tensors.find(stack.container + ".gate_up_proj");

@@ -127,7 +127,7 @@ class Selector {
     if (!is_left(module, tensor, matrix.columns)) add_target(tensor, {module, {matrix}});
   }
 
-  // Model Optimizer keeps the stacks of these two models whole. All others get a module for each
+  // Model Optimizer keeps Llama-4's and gpt-oss's stacks whole. All others get a module for each
   // expert.
   void add_stack(const Tensor& tensor, const StackName& name) {
     const FloatWeights& weights = read(tensor);
@@ -148,7 +148,7 @@ class Selector {
       whole.matrices.push_back(matrix_of(weights, expert, transposed));
     }
     const std::string type = config_->model_type();
-    if ((type == "gpt_oss" || type == "llama4") && format_ == Format::kNvfp4) {
+    if (stores_transposed(type) && format_ == Format::kNvfp4) {
       return add_target(tensor, whole);
     }
 

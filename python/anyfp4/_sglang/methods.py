@@ -85,7 +85,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, source: Source, described: dict[str, Any]) -> None:
         self._source, self._described = source, described
 
-    def create_weights(self, layer: Any, params_dtype: torch.dtype, **_: object) -> None:
+    def create_weights(self, layer: Any, **_: object) -> None:
         # Some models look at its dtype, and it tells the device.
         layer.w13_weight = torch.nn.Parameter(torch.empty(0, 0, 0, dtype=torch.uint8), False)
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .._native import CheckpointError
 from .._program import admitted
-from .._tensors import list_tensors, read_tensors, require_loadable
+from .._tensors import dequantized, list_tensors, printable_only, read_tensors, require_loadable
 from ..checkpoint import Checkpoint
 from .modules import Experts, Linear, Llama4Moe
 from .places import Places
@@ -81,9 +81,8 @@ class Surgery:
         self._twins: dict[str, str] = {}  # the places of tied layers, and of their sources
         self._stored = dict(read_tensors(folder, list_tensors(folder)))  # mapped, not read
         others = [name for names in checkpoint.contents["files"].values() for name in names]
-        # What transformers will load. No model has a name with control codes, and it would print
-        # them in its report.
-        self.tensors = {name: self._stored[name] for name in others if name.isprintable()}
+        # What transformers will load.
+        self.tensors = printable_only((name, self._stored[name]) for name in others)
         self._parts: defaultdict[str, list[str]] = defaultdict(list)  # of each module or stack
         for name in self._stored.keys() - set(others):
             self._parts[name.rpartition(".")[0]].append(name)
@@ -230,14 +229,10 @@ class Surgery:
     def _expand(self, matrix: Matrix, key: str) -> None:
         """For a module that we have no layer for."""
         name = matrix["name"]
-        values = torch.from_numpy(self._checkpoint.dequantize(name))
-        stored = {own: self._stored[own] for own in self._parts[name]}
-        if (bias := self._checkpoint.weight(name).bias) is not None:
-            stored.pop(f"{name}.bias", None)
-            self.tensors[f"{name}.bias"] = torch.tensor(bias[0])
-        self._hand_over(
-            f"{name}.weight", key, values.view(matrix.get("shape", values.shape)), stored
-        )
+        floats = dict(dequantized(self._checkpoint, matrix))
+        stored = {own: self._stored[own] for own in self._parts[name] if own != f"{name}.bias"}
+        self._hand_over(f"{name}.weight", key, floats.pop(f"{name}.weight"), stored)
+        self.tensors |= floats
 
     def _expand_fp8(self) -> None:
         for weights in self._checkpoint.contents["fp8"]:
