@@ -21,6 +21,7 @@ add_library(anyfp4_core STATIC
   checkpoint/scanner.cpp
   cpu/backend.cpp
   format/weight.cpp
+  layer/admission.cpp
   layer/backend.cpp
   layer/in_place.cpp
   layer/launcher.cpp
@@ -53,8 +54,11 @@ target_compile_definitions(anyfp4_core PUBLIC
   ANYFP4_BUILT_IMAGES="${built_images}"
   ANYFP4_ALL_IMAGES="${all_images}"
   ANYFP4_VERSION="${PROJECT_VERSION}")
-target_link_libraries(anyfp4_core PUBLIC
-  anyfp4_libraries OpenMP::OpenMP_CXX)
+target_link_libraries(anyfp4_core PUBLIC anyfp4_libraries OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+include(GNUInstallDirs)
+file(RELATIVE_PATH bin_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
+set_source_files_properties(layer/admission.cpp PROPERTIES
+  COMPILE_DEFINITIONS ANYFP4_BIN_FROM_LIB="${bin_from_lib}")
 
 if(ANYFP4_WITH_CUDA)
   add_subdirectory(cuda)
@@ -95,6 +99,7 @@ add_library(anyfp4_harness STATIC
   format/reference.cpp
   format/reference_quantized.cpp
   harness/benchmark.cpp
+  harness/exported.cpp
   harness/isolation.cpp
   harness/synthetic.cpp
   harness/timing.cpp

@@ -7,6 +7,7 @@ endif()
 
 add_executable(anyfp4_tests
   activations_test.cpp
+  admission_test.cpp
   api_test.cpp
   block_scaled_test.cpp
   c_api_caller.c
@@ -16,6 +17,7 @@ add_executable(anyfp4_tests
   full_size_test.cpp
   hopper_test.cpp
   in_place_test.cpp
+  invariance_test.cpp
   memory_test.cpp
   misuse_test.cpp
   operation_test.cpp

@@ -25,57 +25,7 @@ std::vector<int64_t> best(const std::vector<double>& values, int64_t count) {
 
 }  // namespace
 
-Exported::Exported(const Backend& backend, std::span<const Weight> parts) {
-  const auto [format, block, rows, columns] = fused_shape(parts);
-  const int64_t experts = std::ssize(parts.back().experts);
-  const int64_t row_tiles = ceil_div(rows, 128);
-  std::vector<uint8_t> codes;
-  codes.reserve(experts * rows * columns / 2);
-  // What pads the last tile must not matter, so it is NaN.
-  std::vector<uint8_t> scales(experts * row_tiles * (columns / 64) * 512, 0x7F);
-  std::vector<float> alpha;
-  for (int64_t e = 0; e < experts; ++e) {
-    alpha.push_back(parts.back().experts[e].global_scale);
-    for (int64_t r = 0; r < rows; ++r) {
-      const Matrix& matrix = (r % 128 < 64 ? parts.back() : parts.front()).experts[e];
-      const int64_t source = parts.size() == 2 ? r / 128 * 64 + r % 64 : r;
-      const uint8_t* row = &matrix.codes.at(source, 0);
-      codes.insert(codes.end(), row, row + columns / 2);
-      for (int64_t c = 0; c < columns / block; ++c) {
-        const int64_t tile = (e * row_tiles + r / 128) * (columns / 64) + c / 4;
-        scales[((tile * 32 + r % 32) * 4 + r % 128 / 32) * 4 + c % 4] = matrix.scales.at(source, c);
-      }
-    }
-  }
-  codes_ = upload_bytes<uint8_t>(backend, codes);
-  scales_ = upload_bytes<uint8_t>(backend, scales);
-  alpha_ = upload(backend, alpha, Dtype::kFp32);
-}
-
-InPlaceWeight Exported::weight() const {
-  return {codes_.get(), scales_.get(), reinterpret_cast<const float*>(alpha_.get())};
-}
-
-LayerSpec exportable(Synthetic& random, int64_t inputs, int64_t outputs, int64_t experts,
-                     ActivationKind activation) {
-  const WeightShape shape{Format::kNvfp4, 16, outputs, inputs};
-  if (experts == 0) return random.linear(shape);
-  LayerSpec spec = random.moe(shape, experts, activation);
-  for (int64_t e = 0; e < experts; ++e) {
-    spec.parts.front().experts[e].global_scale = spec.parts.back().experts[e].global_scale;
-  }
-  return spec;
-}
-
-InPlaceSpec in_place_spec(const LayerSpec& spec) {
-  return {.inputs = spec.inputs(),
-          .outputs = spec.parts.front().shape.rows,
-          .experts = spec.down ? std::ssize(spec.down->experts) : 0,
-          .moe = spec.moe,
-          .precision = spec.precision};
-}
-
-Node::Node(tensorrt::Attributes attributes) : attributes_(std::move(attributes)) {
+Node::Node(tensorrt::Attributes attributes, bool for_sm120) : attributes_(std::move(attributes)) {
   const int64_t type = number("activation_type");
   spec_ = exportable(random_, number("hidden_size", number("in_features")),
                      number("moe_inter_size", number("out_features")), number("num_experts"),
@@ -87,8 +37,7 @@ Node::Node(tensorrt::Attributes attributes) : attributes_(std::move(attributes))
     spec_.precision =
         parse<Precision>("precision", std::get<std::string>(attributes_["precision"]));
   }
-  exported_.emplace_back(*backend_, spec_.parts);
-  if (spec_.down) exported_.emplace_back(*backend_, std::span(&*spec_.down, 1));
+  exported_.emplace(spec_, *backend_, for_sm120);
   router_vector_ = random_.expert_weights(number("num_experts"), 1);
 }
 
@@ -171,9 +120,10 @@ void Node::expect_reference(int64_t tokens, size_t workspace_bytes,
   };
   if (experts > 0) add(logits, Dtype::kFp32);
   add(inputs.x, dtype);
-  for (const Exported& own : exported_) {
-    const auto [codes, scales, alpha] = own.weight();
-    pointers.insert(pointers.end(), {codes, scales, alpha});
+  Call lent;
+  exported_->lend_to(lent);
+  for (const std::optional<InPlaceWeight>& own : {lent.weight, lent.down_weight}) {
+    if (own) pointers.insert(pointers.end(), {own->codes, own->scales, own->global_scale});
   }
   if (experts > 0) {
     for (int i = 0; i < 2; ++i) add(std::vector<float>(experts, 0.01F), Dtype::kFp32);
@@ -199,7 +149,7 @@ void Node::expect_reference(int64_t tokens, size_t workspace_bytes,
       actual.push_back(load_float(bytes.data(), dtype, token * spec_.outputs() + i));
     }
   }
-  const Layer like(in_place_spec(spec_), *backend_);
+  const Layer like(exported_->spec(), *backend_);
   const Plan plan = select_plan(like.problem(tokens, inputs.top_k, dtype), like.device());
   const Comparison result = compare(reference.at(plan.arithmetic), actual);
   EXPECT_EQ(result.wrong, 0) << result.worst_element;

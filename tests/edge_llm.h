@@ -4,34 +4,15 @@
 
 #include <functional>
 
-#include "harness/trial.h"
+#include "harness/exported.h"
 #include "operation.h"
 
 namespace anyfp4::core {
 
-// One projection on a device. `parts` is {up} or {gate, up}, which must share global scales.
-class Exported {
- public:
-  Exported(const Backend& backend, std::span<const Weight> parts);
-
-  InPlaceWeight weight() const;
-
- private:
-  Memory codes_;
-  Memory scales_;
-  Memory alpha_;
-};
-
-// With no experts, it is linear.
-LayerSpec exportable(Synthetic& random, int64_t inputs, int64_t outputs, int64_t experts,
-                     ActivationKind activation);
-
-InPlaceSpec in_place_spec(const LayerSpec& spec);
-
 // A plugin's node, with its constant inputs, on the default device.
 class Node {
  public:
-  explicit Node(tensorrt::Attributes attributes);
+  explicit Node(tensorrt::Attributes attributes, bool for_sm120 = false);
 
   const tensorrt::Attributes& attributes() const { return attributes_; }
 
@@ -50,7 +31,7 @@ class Node {
   Synthetic random_;
   tensorrt::Attributes attributes_;
   LayerSpec spec_;
-  std::vector<Exported> exported_;
+  std::optional<Exported> exported_;
   std::vector<float> router_vector_;
 };
 

@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 
 #include "device_test.h"
-#include "edge_llm.h"
 #include "format/names.h"
+#include "harness/exported.h"
 
 namespace anyfp4::core {
 namespace {
@@ -14,15 +14,13 @@ using testing::ThrowsMessage;
 
 class InPlaceTest : public DeviceTest {
  protected:
-  static void expect_in_place(LayerSpec spec, const Inputs& inputs) {
+  static void expect_in_place(LayerSpec spec, const Inputs& inputs, bool in_halves = false) {
     spec.precision = Precision::kA4;
-    const Layer layer(in_place_spec(spec), backend());
+    const Exported exported(spec, backend(), in_halves);
+    const Layer layer(exported.spec(), backend());
     EXPECT_EQ(layer.packed_bytes(), 0);
-    const Exported first(backend(), spec.parts);
-    const Exported down(backend(), {spec.down ? &*spec.down : spec.parts.data(), 1});
     Trial trial(layer, inputs);
-    trial.call().weight = first.weight();
-    if (spec.down) trial.call().down_weight = down.weight();
+    exported.lend_to(trial.call());
 
     Reference reference(spec, inputs);
     const bool whole = spec.inputs() % 128 == 0 && spec.parts[0].shape.rows % 128 == 0;
@@ -31,6 +29,7 @@ class InPlaceTest : public DeviceTest {
                Layout::kBlackwell, precision, spec.down.has_value(), inputs.tokens, inputs.top_k)) {
         if (precision == Precision::kA4 && (!whole || kernel.find("nvfp4") == std::string::npos))
           continue;
+        if (in_halves && kernel.starts_with("sm120_nvfp4_128x")) continue;
         SCOPED_TRACE(fmt::format("kernel '{}', {}, {} tokens, {}x{}", kernel, name_of(inputs.dtype),
                                  inputs.tokens, spec.parts[0].shape.rows, spec.inputs()));
         trial.call().kernel = kernel;
@@ -47,7 +46,22 @@ INSTANTIATE_TEST_SUITE_P(On, InPlaceTest, testing::Values("cpu", "cuda"),
 
 TEST_P(InPlaceTest, SmallLayersWithAGate) {
   const LayerSpec spec = exportable(random(), 128, 128, 2, ActivationKind::kSwiglu);
-  expect_in_place(spec, random_inputs(random(), spec, 3, 2, Dtype::kFp16));
+  for (const bool in_halves : {false, true}) {
+    expect_in_place(spec, random_inputs(random(), spec, 3, 2, Dtype::kFp16), in_halves);
+  }
+}
+
+// At 64 the two orders are one, and at 192 the gate starts inside a tile of scales.
+TEST_P(InPlaceTest, AllUpRowsAndThenAllGateRows) {
+  for (const auto& [outputs, activation] : {std::pair{64, ActivationKind::kSwiglu},
+                                            {192, ActivationKind::kGeglu},
+                                            {384, ActivationKind::kSwiglu},
+                                            {192, ActivationKind::kRelu2}}) {
+    const LayerSpec spec = exportable(random(), 256, outputs, 5, activation);
+    for (const int64_t tokens : {1, 9, 150}) {
+      expect_in_place(spec, random_inputs(random(), spec, tokens, 3, Dtype::kFp16), true);
+    }
+  }
 }
 
 // Sizes that fill the scales' tiles of 128 rows, and sizes that don't.
@@ -87,19 +101,20 @@ TEST_P(InPlaceTest, WhatCannotBeReadSaysWhy) {
                                     {InPlaceSpec{64, 32, 2}, "tiles of 64 x 64"},
                                     {InPlaceSpec{0, 64}, "empty or too large"},
                                     {InPlaceSpec{1 << 29, 1 << 29, 1 << 20}, "too large"},
+                                    {InPlaceSpec{1 << 20, 1 << 17, 1, true}, "too large"},
                                     {InPlaceSpec{64, 64, -1}, "experts must be"}}) {
     expect_refusal([&spec = spec] { const Layer layer(spec, backend()); }, cause);
   }
 
   const LayerSpec spec = exportable(random(), 64, 64, 2, ActivationKind::kRelu2);
-  const Layer layer(in_place_spec(spec), backend());
-  const Exported exported(backend(), spec.parts);
+  const Exported exported(spec, backend());
+  const Layer layer(exported.spec(), backend());
   Trial trial(layer, random_inputs(random(), spec, 1, 1, Dtype::kFp16));
   Call& call = trial.call();
   expect_refusal([&] { layer.run(call); }, "needs a weight");
-  call.weight = exported.weight();
+  exported.lend_to(call);
+  InPlaceWeight shifted = *std::exchange(call.down_weight, {});
   expect_refusal([&] { layer.run(call); }, "needs a down_weight");
-  InPlaceWeight shifted = exported.weight();
   shifted.scales = static_cast<const uint8_t*>(shifted.scales) + 4;
   call.down_weight = shifted;
   expect_refusal([&] { layer.run(call); }, "down_weight->scales must start at a multiple of 16");
@@ -121,6 +136,23 @@ TEST(InPlace, NativeKernelsTakeOnlyWholeTiles) {
                             .dtype = Dtype::kFp16};
       EXPECT_EQ(needs_admission(select_plan(problem, device).kernel()), width % 128 == 0);
     }
+  }
+}
+
+TEST(InPlace, HalvesGetNativeKernelsToo) {
+  for (const auto& [capability, kernel] :
+       {std::pair{110, "sm100_nvfp4_128x128"}, {120, "sm120_nvfp4_256x128"}}) {
+    const Problem problem{.first = sized(kFormats[0], 1536, 2048),
+                          .down = sized(kFormats[0], 2048, 768),
+                          .experts = 128,
+                          .layout = Layout::kBlackwell,
+                          .in_place = true,
+                          .in_halves = true,
+                          .precision = Precision::kA4,
+                          .tokens = 4096,
+                          .top_k = 8};
+    const Device device = after_tune(describe_gpu(capability, ANYFP4_ALL_IMAGES));
+    EXPECT_STREQ(select_plan(problem, device).kernel().name, kernel);
   }
 }
 

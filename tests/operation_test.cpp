@@ -40,6 +40,14 @@ TEST(Operation, MoeWithEachRouterAndActivation) {
   }
 }
 
+TEST(Operation, ThePluginForSm120HasUpAndGateInHalves) {
+  for (const int activation : {2, 4, 5}) {
+    core::Node node(small_moe({{"activation_type", activation}, {"moe_inter_size", 256}}), true);
+    const auto built = geforce_moe_kind().create(node.attributes(), false);
+    expect_reference(node, *geforce_moe_kind().create(built->stored(40), true), 40);
+  }
+}
+
 TEST(Operation, Linear) {
   core::Node node({{"in_features", 192}, {"out_features", 144}});
   const auto built = linear_kind().create(node.attributes(), false);
@@ -58,10 +66,17 @@ TEST(Operation, KeepsToTheWorkspaceThatTheEngineReserved) {
   EXPECT_EQ(loaded->stored(0), built->stored(7));
 }
 
+TEST(Operation, AnEngineOfTheFirstReleaseStillLoads) {
+  core::Node node(small_moe({{"precision", "a16"}}));
+  Attributes stored = node.attributes();
+  stored["anyfp4_workspace_bytes"] = 1 << 20;
+  expect_reference(node, *moe_kind().create(stored, true), 9);
+}
+
 // NOLINTBEGIN(concurrency-mt-unsafe)
 TEST(Operation, TheEnvironmentsPrecisionWins) {
   const auto precision = [] {
-    return moe_kind().create(small_moe(), false)->stored(1)["precision"];
+    return moe_kind().create(small_moe(), false)->stored(1)["anyfp4_precision"];
   };
   setenv("ANYFP4_PRECISION", "a16", 1);
   EXPECT_EQ(precision(), Value("a16"));

@@ -118,6 +118,32 @@ TEST(Planner, H2EachGpuHasItsLimitAndAnImageThatItLoads) {
   EXPECT_EQ(image_for(87, "sm_80"), "");
 }
 
+TEST(Planner, TheCuda12BuildsImages) {
+  constexpr const char* kImages = "sm_100f+sm_120f+sm_120a+compute_90";
+  EXPECT_EQ(image_for(120, kImages), "sm_120a");
+  EXPECT_EQ(image_for(121, kImages), "sm_120f");
+  const Device thor = describe_gpu(101, kImages);
+  EXPECT_EQ(thor.image, "compute_90");
+  EXPECT_EQ(thor.name, "Jetson AGX Thor");
+}
+
+TEST(Planner, AProductGetsItsOwnRatesOrThoseOfItsKin) {
+  for (const auto& [name, capability, sm_count, teraflops, gigabytes] :
+       {std::tuple{"NVIDIA GeForce RTX 5090", 120, 170, 210, 1792},
+        {"NVIDIA GeForce RTX 5080", 120, 85, 105, 896},
+        {"NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 120, 188, 504, 1792},
+        {"NVIDIA RTX 6000 Ada Generation", 89, 142, 362, 864},
+        {"NVIDIA H200", 90, 132, 620, 4800},
+        {"NVIDIA H100 80GB HBM3", 90, 132, 620, 3350},
+        {"NVIDIA H20", 90, 66, 310, 1675},
+        {"NVIDIA GB10", 121, 48, 125, 273}}) {
+    const Device device = describe_product(name, capability, sm_count);
+    EXPECT_EQ(device.name, name);
+    EXPECT_DOUBLE_EQ(device.flops_per_us, teraflops * 1e6) << name;
+    EXPECT_DOUBLE_EQ(device.bytes_per_us, gigabytes * 1e3) << name;
+  }
+}
+
 TEST(Planner, H4ABuildWithoutTheGpusCodeSaysSo) {
   const Device device = describe_gpu(121, "sm_80+sm_90");
   EXPECT_FALSE(device.image_is_built);

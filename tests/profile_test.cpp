@@ -6,9 +6,7 @@
 
 #include <fstream>
 
-#include "harness/synthetic.h"
-#include "layer/layer.h"
-#include "wrapped_backend.h"
+#include "paper_gpu.h"
 
 namespace anyfp4::core {
 namespace {
@@ -22,61 +20,21 @@ int64_t verdicts_in(const Device& device) {
   });
 }
 
-// It packs nothing, and so can only plan.
-class PaperGpu : public WrappedBackend {
- public:
-  explicit PaperGpu(const std::string& name) : WrappedBackend(cpu_backend()) {
-    device_.name = name;
-  }
-
-  const Device& device() const override { return device_; }
-  std::vector<PackReport> pack(std::span<const PackJob> jobs) const override {
-    return std::vector<PackReport>(jobs.size());
-  }
-
- private:
-  Device device_ = describe_gpu(120, ANYFP4_ALL_IMAGES);
-};
-
-// NOLINTBEGIN(concurrency-mt-unsafe)
-class ProfileTest : public testing::Test {
+class ProfileTest : public PaperGpuTest {
  protected:
-  void SetUp() override {
-    std::string pattern = testing::TempDir() + "anyfp4-XXXXXX";
-    folder_ = mkdtemp(pattern.data());
-    setenv("ANYFP4_CACHE_DIR", (folder_ / "cache").c_str(), 1);
-  }
-  void TearDown() override {
-    unsetenv("ANYFP4_CACHE_DIR");
-    fs::remove_all(folder_);
-  }
-
   Profile admitting() const {
-    return {key_of(gpu_.device()), {{"sm120_nvfp4_256x128", {Verdict::kPassed}}}};
-  }
-
-  // The kernel of a new layer, and what making it wrote to stderr.
-  std::pair<std::string, std::string> make_layer() {
-    LayerSpec spec = Synthetic().linear({Format::kNvfp4, 16, 4096, 4096});
-    spec.precision = Precision::kA4;
-    testing::internal::CaptureStderr();
-    const std::string kernel = Layer(spec, gpu_).plan({.tokens = 8192}).kernel().name;
-    return {kernel, testing::internal::GetCapturedStderr()};
+    return {key_of(gpu().device()), {{"sm120_nvfp4_256x128", {Verdict::kPassed}}}};
   }
 
   std::string warnings_on_loading() const {
     testing::internal::CaptureStderr();
-    EXPECT_EQ(verdicts_in(with_saved_profile(gpu_.device())), 0);
+    EXPECT_EQ(verdicts_in(with_saved_profile(gpu().device())), 0);
     return testing::internal::GetCapturedStderr();
   }
-
- private:
-  fs::path folder_;
-  PaperGpu gpu_{testing::UnitTest::GetInstance()->current_test_info()->name()};
 };
-// NOLINTEND(concurrency-mt-unsafe)
 
 TEST_F(ProfileTest, AdmitsAKernelForLaterLayers) {
+  set("ANYFP4_AUTO_TUNE", "0");
   const auto [kernel, said] = make_layer();
   EXPECT_THAT(kernel, testing::StartsWith("sm89_fp8"));
   EXPECT_THAT(said, HasSubstr("used once `anyfp4 tune` has checked them"));
@@ -107,7 +65,6 @@ TEST_F(ProfileTest, OneOfAnotherBuildAdmitsNothing) {
   Profile profile = admitting();
   profile.key.build = "older";
   save(profile);
-  EXPECT_THAT(warnings_on_loading(), HasSubstr("from another build, so it admits no native"));
   EXPECT_EQ(warnings_on_loading(), "");
 }
 

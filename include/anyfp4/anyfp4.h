@@ -49,7 +49,10 @@ ANYFP4_API const char* anyfp4_version(void);
 /* The message of this thread's latest failed call. */
 ANYFP4_API const char* anyfp4_last_error(void);
 
-/* ---- Making layers ---- */
+/* ---- Making layers ----
+ *
+ * The first layer that could use a GPU's native FP4 kernels waits while a child process checks
+ * them, unless that has been done on this machine before or ANYFP4_AUTO_TUNE is 0. */
 
 /* A view of FP4 weights as checkpoints store them: W = code x block scale x global scale.
  * It is read while a layer is made and not afterwards. `codes` and `scales` may be in the memory of
@@ -94,6 +97,9 @@ typedef struct anyfp4_layer_options {
   size_t workspace_limit;    /* in bytes: a call that would need more runs in pieces. 0: no limit */
   anyfp4_allocator allocate; /* NULL: the layer has memory of its own */
   void* allocate_context;
+  /* Nonzero: a token's bits don't depend on the rest of its batch. On a GPU that leaves only some
+   * of the 16-bit kernels. */
+  int64_t batch_invariant;
 } anyfp4_layer_options;
 
 typedef struct anyfp4_moe_options {
@@ -129,6 +135,9 @@ typedef struct anyfp4_in_place_shape {
   int64_t inputs;  /* a multiple of 64 */
   int64_t outputs; /* of a linear layer: a multiple of 16. Of an expert's up projection: of 64 */
   int64_t experts; /* 0 for a linear layer */
+  /* With a gate, each 128 rows are 64 up rows and then the same 64 gate rows. If this is nonzero,
+   * all of an expert's up rows come first instead, and then all its gate rows. */
+  int64_t in_halves;
 } anyfp4_in_place_shape;
 
 /* `moe_options` and `options` may be NULL. */
@@ -138,8 +147,7 @@ ANYFP4_API anyfp4_status anyfp4_in_place_create(const anyfp4_in_place_shape* sha
                                                 anyfp4_layer** layer);
 
 /* All three arrays are on the layer's device, and the first two start at multiples of 16 bytes.
- * Their values are not checked: a scale that is NaN or negative gives a meaningless result.
- * With a gate, each 128 rows are 64 up rows and then the same 64 gate rows. */
+ * Their values are not checked: a scale that is NaN or negative gives a meaningless result. */
 typedef struct anyfp4_in_place_weight {
   size_t size;
   const void* codes; /* [E, N, K / 2] bytes, low nibble first */
@@ -164,6 +172,7 @@ typedef struct anyfp4_layer_info {
   size_t workspace_limit;
   size_t storage_count; /* this and the next are 0 for a layer that reads in place */
   size_t weight_count;  /* a linear layer's parts, or an MoE's gate (if it has one), up and down */
+  int64_t batch_invariant;
 } anyfp4_layer_info;
 
 ANYFP4_API anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info* info);

@@ -1,4 +1,5 @@
 // Routing and an MoE layer, with the inputs and attributes of TensorRT-Edge-LLM's Nvfp4MoePlugin.
+// Its plugin for SM120 differs only in the order of the up and gate rows.
 
 #include "base/error.h"
 #include "base/math.h"
@@ -13,16 +14,17 @@ enum Input { kLogits = 0, kHidden = 1, kUp = 2, kDown = 5, kRouterVector = 10 };
 enum Routing { kSoftmax, kSigmoidInGroups, kSoftmaxThenScale };
 enum Activation { kSwiglu = 2, kRelu2 = 4, kGeglu = 5 };
 
-InPlaceShape shape_of(const Attributes& attributes) {
+InPlaceShape shape_of(const Attributes& attributes, bool in_halves) {
   InPlaceShape shape;
   shape.inputs = integer(attributes, "hidden_size");
   shape.outputs = integer(attributes, "moe_inter_size");
   shape.experts = integer(attributes, "num_experts");
+  shape.in_halves = in_halves ? 1 : 0;
   require(shape.experts > 0, "num_experts must be positive, not {}", shape.experts);
   return shape;
 }
 
-// Edge-LLM numbers three more, which no kernel of its own has either.
+// Edge-LLM numbers three more, which none of its models has.
 MoeOptions options_of(const Attributes& attributes) {
   const int64_t type = integer(attributes, "activation_type");
   require(type == kSwiglu || type == kRelu2 || type == kGeglu,
@@ -34,11 +36,13 @@ MoeOptions options_of(const Attributes& attributes) {
 
 class Moe final : public Operation {
  public:
-  explicit Moe(const Attributes& attributes)
-      : Operation(attributes, shape_of(attributes), options_of(attributes),
+  Moe(const Attributes& attributes, bool in_halves)
+      : Operation(attributes, shape_of(attributes, in_halves), options_of(attributes),
                   integer(attributes, "top_k")),
         mode_(integer(attributes, "routing_mode")) {
-    const auto [size, hidden, width, experts] = anyfp4_in_place_shape{shape_of(attributes)};
+    const int64_t hidden = integer(attributes, "hidden_size");
+    const int64_t width = integer(attributes, "moe_inter_size");
+    const int64_t experts = integer(attributes, "num_experts");
     const bool gated = integer(attributes, "activation_type") != kRelu2;
     add_input({"router_logits", Type::kFloat, {kTokens, experts}});
     add_input({"hidden_states", activations(), {kTokens, hidden}});
@@ -119,29 +123,38 @@ class Moe final : public Operation {
   RouteCall router_;
 };
 
+// The planner and the engine's profile make `backend` and `max_routed_rows` needless.
+template <bool kInHalves>
+OperationKind kind_named(const char* name) {
+  return {name,
+          {{"num_experts", 0},
+           {"top_k", 0},
+           {"hidden_size", 0},
+           {"moe_inter_size", 0},
+           {"activation_type", 0},
+           {"routing_mode", 0},
+           {"n_group", 1},
+           {"topk_group", 1},
+           {"norm_topk_prob", 1},
+           {"routed_scaling_factor", 1.0F},
+           {"backend", 0},
+           {"max_routed_rows", 0},
+           {"io_dtype", 1},
+           {"precision", "a4"}},
+          [](const Attributes& attributes) -> std::shared_ptr<const Operation> {
+            return std::make_shared<Moe>(attributes, kInHalves);
+          }};
+}
+
 }  // namespace
 
-// The planner and the engine's profile make `backend` and `max_routed_rows` needless.
 const OperationKind& moe_kind() {
-  static const OperationKind kind{
-      "Nvfp4MoePlugin",
-      {{"num_experts", 0},
-       {"top_k", 0},
-       {"hidden_size", 0},
-       {"moe_inter_size", 0},
-       {"activation_type", 0},
-       {"routing_mode", 0},
-       {"n_group", 1},
-       {"topk_group", 1},
-       {"norm_topk_prob", 1},
-       {"routed_scaling_factor", 1.0F},
-       {"backend", 0},
-       {"max_routed_rows", 0},
-       {"io_dtype", 1},
-       {"precision", "a4"}},
-      [](const Attributes& attributes) -> std::shared_ptr<const Operation> {
-        return std::make_shared<Moe>(attributes);
-      }};
+  static const OperationKind kind = kind_named<false>("Nvfp4MoePlugin");
+  return kind;
+}
+
+const OperationKind& geforce_moe_kind() {
+  static const OperationKind kind = kind_named<true>("NvFP4MoEPluginGeforce");
   return kind;
 }
 

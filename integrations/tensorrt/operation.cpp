@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <numeric>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/math.h"
 
@@ -17,14 +17,25 @@ using core::require;
 
 // An engine's workspace is fixed when it is built. With this as its limit, a layer that needs more
 // by the time it runs goes in pieces.
-constexpr const char* kReserved = "anyfp4_workspace_bytes";
+constexpr const char* kReserved = "workspace_bytes";
+
+// An engine keeps each attribute under this prefix. Edge-LLM's own plugin then refuses it, where it
+// would otherwise run in a workspace that was sized for ours. The first release prefixed only one.
+constexpr std::string_view kPrefix = "anyfp4_";
+
+Attributes without_prefixes(const Attributes& stored) {
+  Attributes result;
+  for (const auto& [key, value] : stored) {
+    result[key.substr(key.starts_with(kPrefix) ? kPrefix.size() : 0)] = value;
+  }
+  return result;
+}
 
 Layer make_layer(const Attributes& attributes, const InPlaceShape& shape, const MoeOptions& moe) {
   LayerOptions options;
-  const char* asked = std::getenv("ANYFP4_PRECISION");  // NOLINT(concurrency-mt-unsafe)
-  options.precision = asked != nullptr && *asked != 0
-                          ? asked
-                          : std::get<std::string>(attributes.at("precision")).c_str();
+  const std::string asked = core::environment("ANYFP4_PRECISION");
+  options.precision =
+      (asked.empty() ? std::get<std::string>(attributes.at("precision")) : asked).c_str();
   if (attributes.contains(kReserved)) {
     options.workspace_limit = std::max<int64_t>(integer(attributes, kReserved), 1);  // 0 is none
   }
@@ -33,8 +44,9 @@ Layer make_layer(const Attributes& attributes, const InPlaceShape& shape, const 
 
 }  // namespace
 
-std::shared_ptr<const Operation> OperationKind::create(const Attributes& given,
+std::shared_ptr<const Operation> OperationKind::create(const Attributes& attributes,
                                                        bool from_engine) const {
+  const Attributes given = from_engine ? without_prefixes(attributes) : attributes;
   require(!from_engine || given.contains(kReserved),
           "the engine was built with another plugin of this name, and so with too little "
           "workspace: build it again with anyfp4's");
@@ -60,9 +72,11 @@ Operation::Operation(Attributes attributes, const InPlaceShape& shape, const Moe
       layer_(make_layer(attributes_, shape, moe)) {}
 
 Attributes Operation::stored(int64_t most_tokens) const {
-  Attributes result = attributes_;
-  result["precision"] = layer_.info().precision;
-  result.try_emplace(kReserved, static_cast<int64_t>(layer_.workspace_bytes(most_tokens, top_k_)));
+  Attributes own = attributes_;
+  own["precision"] = layer_.info().precision;
+  own.try_emplace(kReserved, static_cast<int64_t>(layer_.workspace_bytes(most_tokens, top_k_)));
+  Attributes result;
+  for (const auto& [key, value] : own) result[std::string(kPrefix) + key] = value;
   return result;
 }
 

@@ -83,12 +83,13 @@ struct OperationKind {
   Attributes defaults;
   std::shared_ptr<const Operation> (*make)(const Attributes& complete);
 
-  // `from_engine` says that `given` came from Operation::stored().
-  std::shared_ptr<const Operation> create(const Attributes& given, bool from_engine) const;
+  // `from_engine` says that they came from Operation::stored().
+  std::shared_ptr<const Operation> create(const Attributes& attributes, bool from_engine) const;
 };
 
 const OperationKind& linear_kind();
 const OperationKind& moe_kind();
+const OperationKind& geforce_moe_kind();
 
 inline int64_t integer(const Attributes& attributes, const char* name) {
   return std::get<int64_t>(attributes.at(name));

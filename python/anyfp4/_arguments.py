@@ -49,6 +49,7 @@ class LayerInfo(NamedTuple):
     packed_bytes: int
     workspace_limit: int
     weight_count: int
+    batch_invariant: bool
 
 
 class LayerOptions(NamedTuple):
@@ -56,6 +57,7 @@ class LayerOptions(NamedTuple):
     precision: str | None
     layout: str | None
     workspace_limit: int
+    batch_invariant: bool
 
 
 class MoeOptions(NamedTuple):
@@ -112,7 +114,11 @@ def nonzero(name: str, value: float) -> float:
 
 
 def layer_options(
-    device: object, precision: str | None, layout: str | None, workspace_limit: int | None
+    device: object,
+    precision: str | None,
+    layout: str | None,
+    workspace_limit: int | None,
+    batch_invariant: bool,
 ) -> LayerOptions:
     """`device` may be a `torch.device`."""
     for name, value in (("precision", precision), ("layout", layout)):
@@ -121,4 +127,4 @@ def layer_options(
     if workspace_limit is not None and operator.index(workspace_limit) < 1:
         raise ValueError(f"workspace_limit must be positive, not {workspace_limit}")
     where = None if device is None else str(device)
-    return LayerOptions(where, precision, layout, workspace_limit or 0)
+    return LayerOptions(where, precision, layout, workspace_limit or 0, bool(batch_invariant))

@@ -107,7 +107,9 @@ def row_stride(array: Array, alignment: int) -> int | None:
 def empty_like(array: Array, shape: tuple[int, ...], dtype: str | None = None) -> Array:
     if isinstance(array, np.ndarray):
         return np.empty(shape, dtype or array.dtype)
-    return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+    if dtype is None:
+        return array.new_empty(shape)
+    return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
 
 def fresh_copy(array: Array) -> Array:

@@ -63,10 +63,11 @@ class Checkpoint:
         device: object = None,
         *,
         workspace_limit: int | None = None,
+        batch_invariant: bool = False,
     ) -> Linear:
         """Several names are fused along N. One expert's projection is a linear layer too."""
         names = [name] if isinstance(name, str) else list(name)
-        options = layer_options(device, precision, None, workspace_limit)
+        options = layer_options(device, precision, None, workspace_limit, batch_invariant)
         return Linear._around(Storage.packed_by(partial(self._native.linear, names, options)))
 
     def moe(
@@ -76,9 +77,10 @@ class Checkpoint:
         device: object = None,
         *,
         workspace_limit: int | None = None,
+        batch_invariant: bool = False,
     ) -> MoE:
         """The routed experts, with the model's activation. Router weights are the caller's."""
-        options = layer_options(device, precision, None, workspace_limit)
+        options = layer_options(device, precision, None, workspace_limit, batch_invariant)
         return MoE._around(Storage.packed_by(partial(self._native.moe, name, options)))
 
 

@@ -90,8 +90,9 @@ class _Layer:
         raise NotImplementedError
 
     def _options(self) -> dict[str, Any]:
-        limit = self._storage.info.workspace_limit
-        return {"precision": self.precision, "workspace_limit": limit or None}
+        info = self._storage.info
+        options = {"precision": self.precision, "workspace_limit": info.workspace_limit or None}
+        return options | ({"batch_invariant": True} if info.batch_invariant else {})
 
     def _recipe(self) -> tuple[list[Weight], dict[str, Any]]:
         """All that makes such a layer on any device."""
@@ -181,14 +182,17 @@ class _Layer:
         kernel: str | None,
     ) -> Array:
         dtype = _arrays.dtype_code("x", x, FLOAT_DTYPES)
-        plain = out is None and workspace is None and not isinstance(x, np.ndarray)
+        plain = out is None and not isinstance(x, np.ndarray)
         if plain and x.is_contiguous() and x.data_ptr() % 16 == 0:
-            return self._run_plain(x, dtype, routing, kernel)
-        tokens = math.prod(x.shape[:-1])
-        out, out_stride = self._output_for(x, out)
-        x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16)
-        if x_stride is None:
-            x, x_stride = _arrays.fresh_copy(x), self.inputs
+            # In decoding the host sets the pace, and such a tensor needs no more checks.
+            out, out_stride = x.new_empty((*x.shape[:-1], self.outputs)), self.outputs
+            tokens, x_stride = x.numel() // self.inputs, self.inputs
+        else:
+            out, out_stride = self._output_for(x, out)
+            tokens = math.prod(x.shape[:-1])
+            x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16) or 0
+            if x_stride == 0:
+                x, x_stride = _arrays.fresh_copy(x), self.inputs
 
         native = self._storage.native()
         if workspace is not None:
@@ -211,31 +215,14 @@ class _Layer:
         )
         return out
 
-    def _run_plain(self, x: Array, dtype: int, routing: Routing, kernel: str | None) -> Array:
-        """The same, sooner, for a dense tensor. In decoding, the host sets the pace."""
-        native, tokens = self._storage.native(), x.numel() // self.inputs
-        out = x.new_empty((*x.shape[:-1], self.outputs))
-        needed = native.workspace_bytes(tokens, routing.top_k)
-        workspace = x.new_empty(-(-needed // x.itemsize)) if needed else None
-        native.run(
-            tokens,
-            dtype,
-            (x.data_ptr(), self.inputs),
-            (out.data_ptr(), self.outputs),
-            (0, 0) if workspace is None else (workspace.data_ptr(), needed),
-            routing,
-            _arrays.current_stream(x),
-            kernel,
-        )
-        return out
-
 
 class Linear(_Layer):
     """y = x W^T + bias. A list of weights, such as [q, k, v], is fused along N.
 
     `precision` is the lowest activation precision allowed. `device` defaults to the current GPU if
     there is one, else the CPU. A call that would need more than `workspace_limit` bytes runs in
-    pieces. `layout` forces a packed layout, for tests.
+    pieces. With `batch_invariant`, a token's bits don't depend on the rest of its batch. `layout`
+    forces a packed layout, for tests.
     """
 
     def __init__(
@@ -246,8 +233,9 @@ class Linear(_Layer):
         *,
         workspace_limit: int | None = None,
         layout: str | None = None,
+        batch_invariant: bool = False,
     ) -> None:
-        options = layer_options(device, precision, layout, workspace_limit)
+        options = layer_options(device, precision, layout, workspace_limit, batch_invariant)
         loan = Loan(options.device)
         parts = weight if isinstance(weight, Sequence) else [weight]
         views = [loan.view("weight", part) for part in parts]
@@ -310,6 +298,7 @@ class MoE(_Layer):
         linear_beta: float | None = None,
         workspace_limit: int | None = None,
         layout: str | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         if up is None or down is None:
             raise TypeError("MoE needs both up= and down=")
@@ -323,7 +312,7 @@ class MoE(_Layer):
             _constant("routed_scale", routed_scale),
             bool(weights_on_input),
         )
-        options = layer_options(device, precision, layout, workspace_limit)
+        options = layer_options(device, precision, layout, workspace_limit, batch_invariant)
         loan = Loan(options.device)
         gate_view = None if gate is None else loan.view("gate", gate)
         up_view, down_view = loan.view("up", up), loan.view("down", down)

@@ -62,6 +62,7 @@ Layer make_layer(LayerSpec spec, const anyfp4_layer_options* pointer,
   spec.precision =
       parse_optional<Precision>("precision", options.precision).value_or(spec.precision);
   spec.workspace_limit = options.workspace_limit;
+  spec.batch_invariant = options.batch_invariant != 0;
   const auto layout = parse_optional<Layout>("layout", options.layout);
   const Backend& backend = find_backend(text_or_empty(options.device));
   const auto make = [&] { return Layer(spec, backend, layout, to_allocator(options, backend)); };
@@ -119,10 +120,12 @@ anyfp4_status anyfp4_in_place_create(const anyfp4_in_place_shape* shape,
         .inputs = sizes.inputs,
         .outputs = sizes.outputs,
         .experts = sizes.experts,
+        .in_halves = sizes.in_halves != 0,
         .moe = to_moe_options(moe_options),
         .precision =
             parse_optional<Precision>("precision", given.precision).value_or(Precision::kA16),
-        .workspace_limit = given.workspace_limit};
+        .workspace_limit = given.workspace_limit,
+        .batch_invariant = given.batch_invariant != 0};
     return Layer(spec, find_backend(text_or_empty(given.device)));
   });
 }
@@ -143,7 +146,8 @@ anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info
                   .packed_bytes = own.packed_bytes(),
                   .workspace_limit = own.workspace_limit(),
                   .storage_count = own.storage().arrays().size(),
-                  .weight_count = own.storage().parts().size()});
+                  .weight_count = own.storage().parts().size(),
+                  .batch_invariant = problem.batch_invariant ? 1 : 0});
   });
 }
 

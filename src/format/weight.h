@@ -70,6 +70,7 @@ struct LayerSpec {
   MoeOptions moe;
   Precision precision = Precision::kA16;
   size_t workspace_limit = 0;  // 0 for none
+  bool batch_invariant = false;
 
   int64_t inputs() const { return parts.front().shape.columns; }
   int64_t outputs() const;

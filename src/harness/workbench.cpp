@@ -28,53 +28,115 @@ std::vector<Layout> layouts_of(const Kernel& kernel, const Device& device) {
   return layouts;
 }
 
+// Few enough for an MoE to go without its sort, and more than the widest tile.
+std::array<int64_t, 2> batches_of(const Kernel& kernel) {
+  return kernel.tokens == 1 ? std::array<int64_t, 2>{1, 2} : std::array<int64_t, 2>{3, 523};
+}
+
 void require_match(const Comparison& result, const Problem& problem) {
   if (result.wrong == 0) return;
-  fail(ANYFP4_DEVICE_ERROR, "{} outputs were wrong for {} {} token(s) of {} {} layer; {}",
+  fail(ANYFP4_DEVICE_ERROR, "{} outputs were wrong for {} {} token(s) of {} {} layer{}; {}",
        result.wrong, problem.tokens, name_of(problem.dtype), name_of(problem.first.format),
-       problem.is_moe() ? "MoE" : "linear", result.worst_element);
+       problem.is_moe() ? "MoE" : "linear", problem.in_place ? " in place" : "",
+       result.worst_element);
 }
 
 }  // namespace
 
-Workbench::Subject& Workbench::subject(Shape shape, Format format, Layout layout) {
-  Subject& own = subjects_[{shape, format, layout}];
-  if (!own.copies.empty()) return own;
+LayerSpec Workbench::spec_of(Shape shape, Format format) {
   const auto sized = [&](int64_t rows, int64_t columns) {
     return WeightShape{format, usual_block(format), rows, columns};
   };
-  // The small ones are ragged in every direction, and wrap the deepest pipeline.
-  own.spec = shape == Shape::kSmallLinear ? random_.linear(sized(301, 1696), true)
-             : shape == Shape::kSmallMoe
-                 ? random_.moe(sized(160, 288), 7, ActivationKind::kGptOss, true)
-             : shape == Shape::kLargeLinear
-                 ? random_.linear(sized(8192, 4096))
-                 : random_.moe(sized(1536, 2048), kLargeExperts, ActivationKind::kSwiglu);
+  switch (shape) {
+    // These two are ragged in every direction, and wrap the deepest pipeline.
+    case Shape::kSmallLinear:
+      return random_.linear(sized(301, 1696), true);
+    case Shape::kSmallMoe:
+      return random_.moe(sized(160, 288), 7, ActivationKind::kGptOss, true);
+    // CUTLASS searches 32 groups at a time, and a block changes group only if tiles outnumber SMs.
+    case Shape::kManyExperts:
+      return random_.moe(sized(128, 128), 512, ActivationKind::kRelu2);
+    case Shape::kLinearInPlace:
+      return exportable(random_, 640, 384, 0, {});
+    case Shape::kMoeInPlace:
+    case Shape::kMoeInHalves:
+      return exportable(random_, 256, 384, 5, ActivationKind::kSwiglu);
+    case Shape::kLargeLinear:
+      return random_.linear(sized(8192, 4096));
+    default:
+      return random_.moe(sized(1536, 2048), kLargeExperts, ActivationKind::kSwiglu);
+  }
+}
+
+Workbench::Subject& Workbench::subject(Shape shape, Format format, Layout layout) {
+  Subject& own = subjects_[{shape, format, layout}];
+  if (!own.copies.empty()) return own;
+  own.spec = spec_of(shape, format);
   own.spec.precision = Precision::kA4;
-  if (shape < Shape::kLargeLinear) {
+  if (shape <= Shape::kManyExperts) {
     own.copies.emplace_back(own.spec, *backend_, layout);
+  } else if (shape <= Shape::kMoeInHalves) {
+    own.exported.emplace(own.spec, *backend_, shape == Shape::kMoeInHalves);
+    own.copies.emplace_back(own.exported->spec(), *backend_, Admission::kNever);
   } else {
     own.copies = cold_copies(own.spec, *backend_, layout);
   }
   return own;
 }
 
-Workbench::Batch& Workbench::batch(Subject& subject, int64_t tokens, Dtype dtype) {
-  const auto [entry, added] = subject.batches.try_emplace({tokens, dtype});
-  if (added) entry->second.inputs = random_inputs(random_, subject.spec, tokens, kTopK, dtype);
+Workbench::Batch& Workbench::batch(Subject& subject, int64_t tokens, Dtype dtype, Slots slots) {
+  const auto [entry, added] = subject.batches.try_emplace({tokens, dtype, slots});
+  Inputs& inputs = entry->second.inputs;
+  if (!added) return entry->second;
+  inputs = random_inputs(random_, subject.spec, tokens, kTopK, dtype,
+                         slots == Slots::kAll ? Spread::kUniform : Spread::kZipf);
+  if (slots == Slots::kNone) std::fill(inputs.ids.begin(), inputs.ids.end(), -1);
   return entry->second;
 }
 
-void Workbench::verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype) {
+void Workbench::verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype,
+                       Slots slots) {
   const Layer& layer = subject.copies.front();
   const Problem problem = layer.problem(tokens, kTopK, dtype);
   const Plan plan = forced_plan(kernel, problem, backend_->device());
-  Batch& own = batch(subject, tokens, dtype);
+  Batch& own = batch(subject, tokens, dtype, slots);
   if (!own.reference) own.reference.emplace(subject.spec, own.inputs, kComparedTokens);
-  const Trial trial(layer, own.inputs);
+  Trial trial(layer, own.inputs);
+  if (subject.exported) subject.exported->lend_to(trial.call());
   layer.run(trial.call(), plan);
   require_match(compare(own.reference->at(plan.arithmetic), trial.output(own.reference->sample())),
                 problem);
+}
+
+void Workbench::verify_packed(const Kernel& kernel, Format format, Layout layout) {
+  const Serves serves = traits_of(kernel).serves;
+  for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
+    for (const int64_t tokens : batches_of(kernel)) {
+      if (serves != Serves::kLinearOnly) {
+        verify(kernel, subject(Shape::kSmallMoe, format, layout), tokens, dtype);
+      }
+      if (serves != Serves::kMoeOnly) {
+        verify(kernel, subject(Shape::kSmallLinear, format, layout), tokens, dtype);
+      }
+    }
+  }
+  if (serves == Serves::kLinearOnly) return;
+  for (const Slots slots : {Slots::kMostlyOnFewExperts, Slots::kNone}) {
+    verify(kernel, subject(Shape::kManyExperts, format, layout), batches_of(kernel).back(),
+           Dtype::kBf16, slots);
+  }
+}
+
+void Workbench::verify_in_place(const Kernel& kernel) {
+  for (const Shape shape : {Shape::kLinearInPlace, Shape::kMoeInPlace, Shape::kMoeInHalves}) {
+    Subject& own = subject(shape, Format::kNvfp4, Layout::kBlackwell);
+    for (const int64_t tokens : batches_of(kernel)) {
+      const Problem problem = own.copies.front().problem(tokens, kTopK, Dtype::kFp16);
+      if (refusal(kernel, problem, backend_->device()) == nullptr) {
+        verify(kernel, own, tokens, problem.dtype);
+      }
+    }
+  }
 }
 
 Timing Workbench::time(const Kernel& kernel, Subject& subject, int64_t tokens) {
@@ -93,20 +155,9 @@ std::vector<Timing> Workbench::examine(const Kernel& kernel) {
   const Traits traits = traits_of(kernel);
   const bool untiled = kernel.tokens == 1;
   for (const Format format : formats) {
-    for (const Layout layout : layouts) {
-      for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
-        // Few enough for an MoE to go without its sort, and more than the widest tile.
-        for (const int64_t tokens : {untiled ? 1 : 3, untiled ? 2 : 523}) {
-          if (traits.serves != Serves::kLinearOnly) {
-            verify(kernel, subject(Shape::kSmallMoe, format, layout), tokens, dtype);
-          }
-          if (traits.serves != Serves::kMoeOnly) {
-            verify(kernel, subject(Shape::kSmallLinear, format, layout), tokens, dtype);
-          }
-        }
-      }
-    }
+    for (const Layout layout : layouts) verify_packed(kernel, format, layout);
   }
+  verify_in_place(kernel);
   if (traits.last_resort) return {};
   // A twin's time says nothing of the GPU that it stands in for, and would be minutes.
   if (needs_admission(kernel) && backend_->device().is_twin) return {};

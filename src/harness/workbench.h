@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "harness/benchmark.h"
+#include "harness/exported.h"
 #include "plan/tuning.h"
 
 namespace anyfp4::core {
@@ -18,7 +19,21 @@ class Workbench {
   std::vector<Timing> examine(const Kernel& kernel);
 
  private:
-  enum class Shape { kSmallLinear, kSmallMoe, kLargeLinear, kLargeMoe };
+  // Those up to kManyExperts are verified and packed, the next three are verified in place, and the
+  // last two are timed.
+  enum class Shape {
+    kSmallLinear,
+    kSmallMoe,
+    kManyExperts,
+    kLinearInPlace,
+    kMoeInPlace,
+    kMoeInHalves,
+    kLargeLinear,
+    kLargeMoe
+  };
+
+  // Which of a batch's slots name an expert.
+  enum class Slots { kAll, kMostlyOnFewExperts, kNone };
 
   struct Batch {
     Inputs inputs;
@@ -28,13 +43,18 @@ class Workbench {
 
   struct Subject {
     LayerSpec spec;
+    std::optional<Exported> exported;
     std::vector<Layer> copies;
-    std::map<std::pair<int64_t, Dtype>, Batch> batches;
+    std::map<std::tuple<int64_t, Dtype, Slots>, Batch> batches;
   };
 
+  LayerSpec spec_of(Shape shape, Format format);
   Subject& subject(Shape shape, Format format, Layout layout);
-  Batch& batch(Subject& subject, int64_t tokens, Dtype dtype);
-  void verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype);
+  Batch& batch(Subject& subject, int64_t tokens, Dtype dtype, Slots slots = Slots::kAll);
+  void verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype,
+              Slots slots = Slots::kAll);
+  void verify_packed(const Kernel& kernel, Format format, Layout layout);
+  void verify_in_place(const Kernel& kernel);
   Timing time(const Kernel& kernel, Subject& subject, int64_t tokens);
 
   const Backend* backend_;

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "layer/admission.h"
 #include "plan/profile.h"
 
 namespace anyfp4::core {
@@ -16,6 +17,11 @@ std::shared_ptr<const Device> Backend::tuned_device() const {
     profile_time_ = time;
   }
   return tuned_device_;
+}
+
+std::shared_ptr<const Device> Backend::admitted_device() const {
+  std::call_once(admission_, admit_native_kernels, *this);
+  return tuned_device();
 }
 
 #if !ANYFP4_WITH_CUDA

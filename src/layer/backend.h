@@ -31,6 +31,8 @@ class Backend {
   virtual const Device& device() const = 0;
   // The same with its profile, which is read again if `anyfp4 tune` has run since.
   std::shared_ptr<const Device> tuned_device() const;
+  // Likewise, once its native kernels have been checked. A process tries that only once.
+  std::shared_ptr<const Device> admitted_device() const;
 
   virtual const std::string& name() const = 0;  // "cpu" or "cuda:N"
   virtual int index() const { return 0; }       // that N
@@ -51,6 +53,7 @@ class Backend {
   virtual bool has_dependent_launch() const { return false; }
 
  private:
+  mutable std::once_flag admission_;
   mutable std::mutex mutex_;
   mutable std::shared_ptr<const Device> tuned_device_;
   mutable std::filesystem::file_time_type profile_time_;

@@ -4,8 +4,11 @@
 #include "layer/storage.h"
 
 namespace anyfp4::core {
+namespace {
 
-Projection in_place_projection(int64_t rows, int64_t columns, int64_t experts, bool gated) {
+// `rows` are those of the gate and of the up, if it has a run of either.
+Projection projection_of(int64_t rows, int64_t columns, int64_t experts, int64_t gate_run) {
+  const bool gated = gate_run != 0;
   WeightShape shape{Format::kNvfp4, 16, rows, columns};
   validate(shape, "weights in place");
   // Kernels copy whole tiles, and there is no padding to copy.
@@ -14,6 +17,9 @@ Projection in_place_projection(int64_t rows, int64_t columns, int64_t experts, b
           gated ? 64 : kStripRows, rows, columns);
   if (gated) shape.rows *= 2;
   packed_bytes(Layout::kBlackwell, shape, experts);  // refuses sizes that overflow
+  // Kernels keep the distance from a gate row to its up row in 32 bits, as a count of chunks.
+  require(gate_run * (columns / kChunkColumns) <= INT32_MAX, "experts of {}x{} are too large", rows,
+          columns);
 
   const Geometry geometry{static_cast<int>(shape.rows), static_cast<int>(columns), shape.block};
   const Packed packed{.geometry = geometry,
@@ -22,8 +28,20 @@ Projection in_place_projection(int64_t rows, int64_t columns, int64_t experts, b
                       .scale_code = ScaleCode::kE4M3,
                       .expert_scale_bytes = round_up(shape.rows, BlackwellLayout::kRowMultiple) *
                                             (columns / shape.block),
-                      .up_then_gate = gated};
+                      .gate_run = static_cast<int>(gate_run)};
   return {.packed = packed, .shape = shape};
+}
+
+}  // namespace
+
+Projection first_in_place(const InPlaceSpec& spec) {
+  const bool gated = spec.experts > 0 && spec.moe.activation.gated();
+  const int64_t run = spec.in_halves ? spec.outputs : kShortRun;
+  return projection_of(spec.outputs, spec.inputs, spec.experts, gated ? run : 0);
+}
+
+Projection down_in_place(const InPlaceSpec& spec) {
+  return projection_of(spec.inputs, spec.outputs, spec.experts, 0);
 }
 
 void validate(const InPlaceWeight& weight, const char* name) {

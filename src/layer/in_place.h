@@ -8,11 +8,13 @@ namespace anyfp4::core {
 
 struct InPlaceSpec {
   int64_t inputs = 0;
-  int64_t outputs = 0;  // of a linear layer, or of an expert's up projection
-  int64_t experts = 0;  // 0 for a linear layer
+  int64_t outputs = 0;     // of a linear layer, or of an expert's up projection
+  int64_t experts = 0;     // 0 for a linear layer
+  bool in_halves = false;  // all up rows and then all gate rows, rather than 64 of each in turn
   MoeOptions moe;
   Precision precision = Precision::kA16;
   size_t workspace_limit = 0;  // 0 for none
+  bool batch_invariant = false;
 };
 
 struct InPlaceWeight {
@@ -21,8 +23,9 @@ struct InPlaceWeight {
   const float* global_scale = nullptr;
 };
 
-// It points at nothing yet. `rows` are those of the gate and of the up, if it is gated.
-Projection in_place_projection(int64_t rows, int64_t columns, int64_t experts, bool gated);
+// These point at nothing yet.
+Projection first_in_place(const InPlaceSpec& spec);
+Projection down_in_place(const InPlaceSpec& spec);
 
 void validate(const InPlaceWeight& weight, const char* name);
 

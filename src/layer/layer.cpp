@@ -21,33 +21,34 @@ Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout
   validate(spec);
   problem_.first = fused_shape(spec.parts);
   problem_.precision = spec.precision;
+  problem_.batch_invariant = spec.batch_invariant;
   if (spec.down) {
     problem_.down = spec.down->shape;
     problem_.experts = std::ssize(spec.down->experts);
   }
+  if (!layout) seek_native_kernels();
   problem_.layout = layout.value_or(default_layout(problem_, *device_));
   require((problem_.layout == Layout::kPanel) != device_->is_gpu(),
           "no kernel on {} reads the {} layout", backend.name(), name_of(problem_.layout));
-  if (!layout) suggest_tuning();
   adopt(Storage(spec, backend, problem_.layout, allocate));
   prepare();
 }
 
-Layer::Layer(const InPlaceSpec& spec, const Backend& backend)
+Layer::Layer(const InPlaceSpec& spec, const Backend& backend, Admission admission)
     : Layer(backend, spec.moe, spec.workspace_limit) {
   validate_experts(spec.experts, "weights in place");
   validate(spec.moe);
-  const bool moe = spec.experts > 0;
-  first_ = in_place_projection(spec.outputs, spec.inputs, spec.experts,
-                               moe && spec.moe.activation.gated());
-  if (moe) down_ = in_place_projection(spec.inputs, spec.outputs, spec.experts, false);
+  first_ = first_in_place(spec);
+  if (spec.experts > 0) down_ = down_in_place(spec);
   problem_ = {.first = first_.shape,
               .down = down_.shape,
               .experts = spec.experts,
               .layout = Layout::kBlackwell,
               .in_place = true,
-              .precision = spec.precision};
-  suggest_tuning();
+              .in_halves = first_.packed.gate_run > kShortRun,
+              .precision = spec.precision,
+              .batch_invariant = spec.batch_invariant};
+  if (admission == Admission::kIfUseful) seek_native_kernels();
   prepare();
 }
 
@@ -78,11 +79,14 @@ void Layer::prepare() const {
   }
 }
 
-void Layer::suggest_tuning() const {
-  if (!awaits_admission(problem_, *device_)) return;
-  warn_once(fmt::format(
-      "{} has native FP4 kernels, which are used once `anyfp4 tune` has checked them on it",
-      device_->name));
+void Layer::seek_native_kernels() {
+  if (awaits_admission(problem_, *device_)) device_ = backend_->admitted_device();
+  if (is_native_only_at_a8(problem_, *device_)) {
+    warn_once(fmt::format(
+        "MXFP4 layers stay at 16-bit activations, but {} has native kernels for FP8 ones. To allow "
+        "those, set the precision to a8: in an engine, with ANYFP4_PRECISION=a8",
+        device_->name));
+  }
 }
 
 Problem Layer::problem(int64_t tokens, int64_t top_k, Dtype dtype) const {

@@ -27,11 +27,16 @@ struct Call {
   std::optional<InPlaceWeight> down_weight;
 };
 
+// Whether making a layer may wait for the device's native kernels to be checked.
+enum class Admission { kIfUseful, kNever };
+
 class Layer {
  public:
+  // With a layout, it admits nothing.
   Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout> layout = {},
         const Allocator& allocate = {});
-  Layer(const InPlaceSpec& spec, const Backend& backend);
+  Layer(const InPlaceSpec& spec, const Backend& backend,
+        Admission admission = Admission::kIfUseful);
 
   // The same layer on other copies of its arrays or, with none, on the same ones as they are now.
   Layer rebound(std::span<void* const> arrays) const;
@@ -59,7 +64,7 @@ class Layer {
 
   void adopt(Storage storage);
   void prepare() const;
-  void suggest_tuning() const;
+  void seek_native_kernels();
   void validate_weights(const Call& call) const;
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
   Work work_of(const Call& call) const;

@@ -188,11 +188,13 @@ constexpr int gated_row(int feature, bool up) {
   return feature / 8 * kStripRows + (up ? 8 : 0) + feature % 8;
 }
 
-// Where such a row is if each 128 are instead 64 up rows and then the same 64 gate rows, as they
-// are in weights that are read in place.
-constexpr int up_then_gate_row(uint32_t row) {
-  return static_cast<int>(row / 128 * 128 + (row / 8 % 2 == 1 ? 0 : 64) + row % 128 / 16 * 8 +
-                          row % 8);
+// Where such a row is in weights that are read in place, which have `run` up rows and then the same
+// gate rows. A run is 64 rows, after which the next begins, or else it is all of them.
+constexpr int kShortRun = 64;
+constexpr int up_then_gate_row(uint32_t row, uint32_t run) {
+  const uint32_t feature = row / kStripRows * 8 + row % 8;
+  const uint32_t earlier_gates = run == kShortRun ? feature / kShortRun * kShortRun : 0;
+  return static_cast<int>(feature + earlier_gates + (row / 8 % 2 == 1 ? 0 : run));
 }
 
 }  // namespace anyfp4::core

@@ -71,7 +71,7 @@ struct Packed {
   const uint8_t* scales = nullptr;
   int64_t expert_scale_bytes = 0;
   const float* expert_scales = nullptr;  // [experts], instead of row_scales
-  bool up_then_gate = false;
+  int gate_run = 0;                      // for up_then_gate_row(), if it isn't 0
 
   constexpr uint8_t* expert_data(int expert) const { return data + expert * expert_bytes; }
   constexpr const uint8_t* expert_block_scales(int expert) const {
@@ -84,7 +84,8 @@ struct Packed {
   // Kernels number rows as gated_row() does, and ask here where one lies.
   template <typename L>
   constexpr int stored_row(int row) const {
-    return L::kLayout == Layout::kBlackwell && up_then_gate ? up_then_gate_row(row) : row;
+    return L::kLayout == Layout::kBlackwell && gate_run != 0 ? up_then_gate_row(row, gate_run)
+                                                             : row;
   }
 
   template <typename L>

@@ -43,7 +43,7 @@ const std::vector<Device>& known_gpus() {
       gpu("H200", 90, 132, 227, 2048, 141, 4800, 620),
       gpu("H100", 90, 132, 227, 2048, 80, 3350, 620),
       gpu("B200", 100, 148, 227, 2048, 180, 7700, 700, 4500, 9000),
-      gpu("B300", 103, 148, 227, 2048, 270, 8000, 700, 4500, 13500),
+      gpu("B300", 103, 148, 227, 2048, 270, 8000, 700, 4500, 9000),  // its own MMAs are faster
       gpu("Jetson AGX Thor", 110, 20, 227, 1536, 128, 273, 80, 518, 1035),
       gpu("RTX 5090", 120, 170, 99, 1536, 32, 1792, 210, 419, 1676),
       gpu("RTX PRO 6000", 120, 188, 99, 1536, 96, 1792, 504, 1008, 2015),
@@ -59,6 +59,15 @@ std::string plain_name(std::string_view name) {
   for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return std::regex_replace(lower, noise, "");
 }
+
+// Their tensor cores add in FP32 at half the rate of the same chip's in other products.
+bool is_geforce(std::string_view name) {
+  static const std::regex pattern(R"(GeForce|^RTX \d0\d0$)");
+  return std::regex_search(name.begin(), name.end(), pattern);
+}
+
+// CUDA 12 numbers Thor so. Its code is neither SM100's nor SM110's.
+constexpr int kThorInCuda12 = 101;
 
 Device with_images(Device device, std::string_view built_images, bool has_cutlass) {
   device.image = image_for(device.capability, built_images);
@@ -92,11 +101,12 @@ std::vector<int> known_capabilities() {
 }
 
 Device describe_gpu(int capability, std::string_view built_images, bool has_cutlass) {
+  const int like = capability == kThorInCuda12 ? 110 : capability;
   Device device = known_gpus().front();
   for (const Device& known : known_gpus()) {
-    if (known.capability <= capability) device = known;
+    if (known.capability <= like) device = known;
   }
-  if (device.capability != capability) {
+  if (device.capability != like) {
     device.name = "unknown GPU";
     device.memory_bytes = 0;
   }
@@ -106,6 +116,27 @@ Device describe_gpu(int capability, std::string_view built_images, bool has_cutl
 
 Device describe_gpu(int capability) {
   return describe_gpu(capability, ANYFP4_BUILT_IMAGES, ANYFP4_WITH_CUTLASS);
+}
+
+Device resized(Device device, int sm_count) {
+  const double size = static_cast<double>(sm_count) / device.sm_count;
+  for (double* rate : {&device.bytes_per_us, &device.flops_per_us, &device.fp8_flops_per_us,
+                       &device.fp4_flops_per_us}) {
+    *rate *= size;
+  }
+  device.sm_count = sm_count;
+  return device;
+}
+
+Device describe_product(const std::string& name, int capability, int sm_count) {
+  Device device = describe_gpu(capability);
+  for (const Device& known : known_gpus()) {
+    if (known.capability != capability || is_geforce(known.name) != is_geforce(name)) continue;
+    device = with_images(known, ANYFP4_BUILT_IMAGES, ANYFP4_WITH_CUTLASS);
+    if (plain_name(name).find(plain_name(known.name)) != std::string::npos) break;
+  }
+  device.name = name;
+  return resized(device, sm_count);
 }
 
 Device after_tune(Device device) {
@@ -134,6 +165,7 @@ Device describe_device(std::string_view name) {
 }
 
 std::string image_for(int capability, std::string_view images) {
+  const auto is_jetson = [](int own) { return own == 87 || own == kThorInCuda12; };
   std::string cubin;
   std::string ptx;
   const std::regex pattern(R"((sm|compute)_(\d+)([af]?))");
@@ -144,8 +176,8 @@ std::string image_for(int capability, std::string_view images) {
     if ((*match)[1] == "compute") {
       ptx = match->str();
     } else if (target == capability ||
-               (target / 10 == capability / 10 && capability != 87 && target != 87)) {
-      // A cubin serves later GPUs of its major version, but Orin (8.7) stands apart.
+               (target / 10 == capability / 10 && !is_jetson(capability) && !is_jetson(target))) {
+      // A cubin serves later GPUs of its major version, but these two stand apart.
       cubin = match->str();
     }
   }

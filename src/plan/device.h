@@ -48,6 +48,13 @@ Device describe_gpu(int capability, std::string_view built_images, bool has_cutl
 // The same for this build.
 Device describe_gpu(int capability);
 
+// With its rates scaled to that size.
+Device resized(Device device, int sm_count);
+
+// A GPU as its driver names it. One that we don't know gets the rates for each SM of its nearest
+// kin.
+Device describe_product(const std::string& name, int capability, int sm_count);
+
 // As it will be once `anyfp4 tune` has passed each kernel that awaits admission.
 Device after_tune(Device device);
 

@@ -34,6 +34,7 @@ std::string why_not(const Kernel& kernel, const Problem& problem, const Device& 
 std::string why_more_bits(const Plan& plan, const Problem& problem, const Device& device,
                           bool forced) {
   if (forced) return "that kernel was asked for";
+  if (problem.batch_invariant && device.is_gpu()) return "the layer is batch-invariant";
   std::string reason = "there is no kernel with fewer for this device";
   Device with_cutlass = device;
   with_cutlass.has_cutlass = true;

@@ -24,6 +24,8 @@ struct Traits {
   std::optional<Layout> only_layout;
   // It holds every legal scale, and is chosen only if nothing else can run.
   bool last_resort = false;
+  // It gives a token the same bits in any batch, and the same as a device's other such kernels do.
+  bool batch_invariant = false;
 };
 
 // Each refusal is the one reason, or null for none. The planner itself checks what follows from a

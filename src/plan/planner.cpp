@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "format/block_scaled.h"
+
 namespace anyfp4::core {
 namespace {
 
@@ -45,6 +47,14 @@ Layout default_layout(const Problem& problem, const Device& device) {
 bool awaits_admission(const Problem& problem, const Device& device) {
   return any_kernel_for(problem, device, [](const Kernel& kernel, Verdict verdict) {
     return verdict == Verdict::kUntested && needs_admission(kernel);
+  });
+}
+
+bool is_native_only_at_a8(Problem problem, const Device& device) {
+  if (problem.precision != Precision::kA16) return false;
+  problem.precision = Precision::kA8;
+  return any_kernel_for(problem, device, [](const Kernel& kernel, Verdict verdict) {
+    return verdict != Verdict::kDropped && is_block_scaled(kernel.input);
   });
 }
 

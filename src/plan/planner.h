@@ -14,6 +14,9 @@ Layout default_layout(const Problem& problem, const Device& device);
 // Whether `anyfp4 tune` could give such a layer a kernel that it doesn't have yet.
 bool awaits_admission(const Problem& problem, const Device& device);
 
+// Whether a layer at a16 has a native kernel for FP8 activations, which are all that it lacks.
+bool is_native_only_at_a8(Problem problem, const Device& device);
+
 // Enough for any kernel, and for any smaller batch.
 size_t workspace_bytes(const Problem& problem, const Device& device);
 

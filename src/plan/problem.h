@@ -16,10 +16,12 @@ struct Problem {
   int64_t experts = 0;  // 0 for a linear layer
   Layout layout = Layout::kTiled;
   bool in_place = false;      // the weights are the caller's arrays, which have no padding
+  bool in_halves = false;     // and have all of an expert's up rows before its gate rows
   bool scales_input = false;  // by a pre_quant_scale
   int scale_span = 0;         // see pack/packed.h
   int lean = 0;               // see pack/lean.h
   Precision precision = Precision::kA16;
+  bool batch_invariant = false;
 
   int64_t tokens = 0;
   int64_t top_k = 1;

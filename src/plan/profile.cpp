@@ -1,10 +1,10 @@
 #include "plan/profile.h"
 
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
 #include <regex>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/output_file.h"
 #include "base/paths.h"
@@ -19,11 +19,6 @@ namespace fs = std::filesystem;
 constexpr int kVersion = 1;
 constexpr uintmax_t kMostBytes = 1 << 20;  // a real one has about 20 KB
 constexpr int kMostDepth = 8;
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
 
 std::string file_name_of(const std::string& text) {
   static const std::regex others("[^A-Za-z0-9.]+");
@@ -181,14 +176,7 @@ Device with_saved_profile(const Device& device) {
       Profile profile = read_profile_file(path);
       if (!is_own) profile.key.build = key.build;
       require(profile.key == key, "it was made for another GPU, driver or build");
-      if (is_own) return with_profile(device, profile);
-      if (device.has_fp4()) {
-        warn_once(
-            fmt::format("the profile {} is from another build, so it admits no native kernel. Run "
-                        "`anyfp4 tune` again",
-                        path.string()));
-      }
-      return with_earlier_profile(device, profile);
+      return is_own ? with_profile(device, profile) : with_earlier_profile(device, profile);
     }
     if (!newest_profile(folder, prefix_of(key)).empty()) {
       warn_once(fmt::format(

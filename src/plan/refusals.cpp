@@ -55,7 +55,8 @@ const char* size_drawback(const Kernel& kernel, const Problem& problem, const De
     return kernel.tokens <= kFewest ? "it is for one or two tokens" : nullptr;
   }
   const auto takes_its_place = [&](const Kernel& other) {
-    return other.tokens == kFewest && device.tuning[other].verdict != Verdict::kDropped;
+    return other.tokens == kFewest && device.tuning[other].verdict != Verdict::kDropped &&
+           refusal(other, problem, device) == nullptr;
   };
   return kernel.tokens > kFewest &&
                  std::any_of(all_kernels().begin(), all_kernels().end(), takes_its_place)
@@ -89,6 +90,9 @@ const char* refusal(const Kernel& kernel, const Problem& problem, const Device& 
   if (traits.serves == Serves::kLinearOnly && problem.is_moe() &&
       kernel.family->moe_substitute(kernel) == nullptr) {
     return "it is for linear layers";
+  }
+  if (problem.batch_invariant && !traits.batch_invariant) {
+    return "the layer is batch-invariant, and this kernel sums in another order";
   }
   if (kernel.precision() > problem.precision) {
     return problem.precision == Precision::kA16 ? "the layer allows only 16-bit activations"

@@ -1,5 +1,6 @@
 """The Python layers, against a reference written here in torch."""
 
+import pickle
 import subprocess
 import sys
 
@@ -224,6 +225,16 @@ w = anyfp4.Weight("mxfp4", np.full((1, 16), 0x22, np.uint8), np.full((1, 1), 127
 print(anyfp4.Linear(w, device="cpu")(np.ones(32, np.float16)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[32.]\n"
+
+
+def test_a_batch_invariant_layer_gives_a_token_the_same_bits(device):
+    weight, _ = random_weight(200, 1024, device=device)
+    made = anyfp4.Linear(weight, "a4", device, batch_invariant=True)
+    x = torch.randn(
+        100, 1024, device=device, dtype=torch.float32 if device == "cpu" else torch.half
+    )
+    for layer in (made, pickle.loads(pickle.dumps(made))):
+        assert torch.equal(torch.cat([layer(own) for own in x.split([1, 2, 30, 67])]), made(x))
 
 
 def test_a_workspace_limit_runs_a_batch_in_pieces(device):

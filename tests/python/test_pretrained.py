@@ -3,13 +3,11 @@
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import anyfp4
 import anyfp4.nn
 import pytest
 import torch
-from anyfp4 import _program
 from conftest import FIXTURES, cli_json
 from tiny_models import (
     ARCHITECTURES,
@@ -196,24 +194,6 @@ def test_a_hub_id_is_read_from_the_hubs_cache(tmp_path):
     (repository / "refs" / "main").write_text("a" * 40)
     model = anyfp4.from_pretrained("someone/tiny", "cpu", cache_dir=tmp_path, local_files_only=True)
     assert torch.equal(logits_of(model), logits_of(anyfp4.from_pretrained(SPARSE, "cpu")))
-
-
-@pytest.mark.parametrize(("gpu_name", "runs"), [("sm_120", 1), ("sm_90", 0)])
-def test_native_kernels_are_admitted_once(monkeypatch, tmp_path, gpu_name, runs):
-    program = tmp_path / "anyfp4"
-    program.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
-    program.chmod(0o755)
-    (tmp_path / "calls").touch()
-    monkeypatch.setattr(_program, "PROGRAM", program)
-    monkeypatch.setattr(_program, "_tuned", set())
-    config = read_config(SPARSE) | {"hidden_size": 4096, "moe_intermediate_size": 4096}
-    folder = write_model(tmp_path / "large", {}, config)
-    (folder / "model.safetensors").unlink()
-    (experts,) = (own for own in anyfp4.plan(folder, gpu_name)["layers"] if own["op"] == "moe")
-    plan = SimpleNamespace(**experts["plans"][-1])
-    for _ in range(2):
-        _program.admitted(lambda: SimpleNamespace(device="cuda:0", plan=lambda _: plan), top_k=1)
-    assert (tmp_path / "calls").read_text() == runs * "tune --device cuda:0\n"
 
 
 def test_importing_the_package_imports_neither_torch_nor_transformers():

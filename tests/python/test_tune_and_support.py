@@ -2,9 +2,12 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
-from conftest import FIXTURES, cli, cli_json
+import torch
+from conftest import BUILD, FIXTURES, cli, cli_json
 
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 
@@ -26,6 +29,28 @@ def test_tune_verifies_each_kernel_and_saves_what_it_reports(device, cache):
     assert untimed == ["cpu_simd" if device == "cpu" else "sm80_scalar"]
     result = cli("check", SPARSE, "--device", device)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+MAKE_A_LAYER = """
+import anyfp4, numpy as np
+codes, scales = np.zeros((4096, 2048), np.uint8), np.full((4096, 256), 56, np.uint8)
+print(anyfp4.Linear(anyfp4.Weight("nvfp4", codes, scales), "a4").plan(8192).kernel)
+"""
+
+
+@pytest.mark.parametrize("twin", ["sm_110", "sm_120"])
+def test_a_fresh_machine_gets_native_kernels_and_checks_once(gpu, cache, tmp_path, twin):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100")
+    program = tmp_path / "counting"
+    program.write_text(f'#!/bin/sh\necho >> "{tmp_path}/calls"\nexec "{BUILD}/anyfp4" "$@"\n')
+    program.chmod(0o755)
+    env = os.environ | {"ANYFP4_TWIN": f"{twin},fresh", "ANYFP4_PROGRAM": str(program)}
+    command = [sys.executable, "-c", MAKE_A_LAYER]
+    started = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for _ in range(8)]
+    for process in started:
+        assert b"_nvfp4_" in process.communicate()[0]
+    assert (tmp_path / "calls").read_text() == "\n"
 
 
 def test_the_report_names_the_build_and_the_profile(cache):

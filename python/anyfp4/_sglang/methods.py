@@ -1,6 +1,5 @@
 """SGLang's linear layers and routed experts on our kernels."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, Linea
 
 from .. import _engines, layers, nn
 from .._native import CheckpointError
-from .._program import admitted
 from .source import ROW_BITS, Source
 
 ALL = slice(None)
@@ -65,9 +63,7 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
         ]
         declared = _engines.most_bits(own["precision"] for own in described)
         precision, device = _engines.asked_precision() or declared, str(layer.weight.device)
-        layer.anyfp4 = nn.Linear(
-            admitted(partial(layers.Linear, parts, precision, device), top_k=1)
-        )
+        layer.anyfp4 = nn.Linear(layers.Linear(parts, precision, device))
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if any(self._padding):
@@ -121,8 +117,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             )
 
         config, device = self.moe_runner_config, layer.w13_weight.device
-        make = partial(
-            layers.MoE,
+        experts = layers.MoE(
             stack("gate", share, ALL, True) if (0, "gate") in names else None,
             stack("up", share, ALL, True),
             stack("down", ALL, share, layer.moe_tp_rank == 0),
@@ -133,7 +128,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             routed_scale=(device.type == "cuda" and config.routed_scaling_factor) or 1,
             **_engines.activation_of(own),
         )
-        layer.anyfp4 = nn.MoE(admitted(make, own["top_k"]))
+        layer.anyfp4 = nn.MoE(experts)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output

@@ -13,7 +13,6 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from .._native import CheckpointError
-from .._program import admitted
 from .._tensors import dequantized, list_tensors, printable_only, read_tensors, require_loadable
 from ..checkpoint import Checkpoint
 from .modules import Experts, Linear, Llama4Moe
@@ -150,12 +149,10 @@ class Surgery:
     def _make(self, graft: Graft, device: str) -> Linear | Experts:
         module: Linear | Experts
         if graft.moe is not None:
-            moe = partial(self._checkpoint.moe, graft.moe["name"], self._precision, device)
-            module = Experts(admitted(moe, graft.moe["top_k"]))
+            module = Experts(self._checkpoint.moe(graft.moe["name"], self._precision, device))
         else:
             names = [own["name"] for own in graft.matrices]
-            linear = partial(self._checkpoint.linear, names, self._precision, device)
-            module = Linear(admitted(linear, top_k=1), graft.dtype)
+            module = Linear(self._checkpoint.linear(names, self._precision, device), graft.dtype)
         module.origin = Origin.of(module.layer, graft.matrices)
         return module
 

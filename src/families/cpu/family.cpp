@@ -12,7 +12,9 @@ namespace {
 class CpuFamily final : public Family {
  public:
   std::vector<Kernel> kernels() const override { return {kKernel}; }
-  Traits traits(const Kernel&) const override { return {.on_gpu = false, .last_resort = true}; }
+  Traits traits(const Kernel&) const override {
+    return {.on_gpu = false, .last_resort = true, .batch_invariant = true};
+  }
   Proof proof() const override { return Proof::kRan; }
   Arithmetic arithmetic(const Kernel&, Precision) const override { return {}; }
   const char* device_refusal(const Kernel&, const Device&) const override { return nullptr; }

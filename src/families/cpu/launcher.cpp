@@ -69,20 +69,23 @@ void multiply_in_place(const Packed& weights, int expert, int first_row, int inp
   }
 }
 
-void run_strips(const GemmStep& step, Dtype dtype, const TokenTile& tile, int first_row,
+void run_strips(const GemmStep& step, const Problem& problem, const TokenTile& tile, int first_row,
                 int end_row) {
+  // Repeats of the last token fill its group, so that every token is summed in one order.
+  static_assert(kKernel.tokens % kMostTokens == 0);
+  const int count = problem.batch_invariant ? round_up(tile.count, kMostTokens) : tile.count;
   std::array<const float*, kKernel.tokens> x{};
-  for (int token = 0; token < tile.count; ++token) {
-    x[token] = static_cast<const float*>(step.x) + step.x_row(tile.first + token) * step.x_stride;
+  for (int token = 0; token < count; ++token) {
+    const int row = step.x_row(tile.first + std::min(token, tile.count - 1));
+    x[token] = static_cast<const float*>(step.x) + row * step.x_stride;
   }
   std::array<StripSums, kKernel.tokens> sums{};
   const MultiplyStrip multiply =
       step.weights.layout == Layout::kPanel ? strip_kernels().front() : multiply_in_place;
   for (int row = first_row; row < end_row; row += kStripRows) {
-    multiply(step.weights, tile.expert, row, step.inputs, std::span(x).first(tile.count),
-             sums.data());
+    multiply(step.weights, tile.expert, row, step.inputs, std::span(x).first(count), sums.data());
     for (int token = 0; token < tile.count; ++token) {
-      finish_strip(step, dtype, tile.expert, row, tile.first + token, sums[token]);
+      finish_strip(step, problem.dtype, tile.expert, row, tile.first + token, sums[token]);
     }
   }
 }
@@ -122,7 +125,7 @@ void sort(const SortStep& step) {
   }
 }
 
-void multiply(const GemmStep& step, const Launch& launch, Dtype dtype) {
+void multiply(const GemmStep& step, const Launch& launch, const Problem& problem) {
   const int rows = launch.rows();
   const int64_t row_blocks = ceil_div(step.rows(), rows);
   const int64_t tasks = row_blocks * step.schedule.tile_count;
@@ -132,7 +135,7 @@ void multiply(const GemmStep& step, const Launch& launch, Dtype dtype) {
     const TokenTile tile = step.tile(static_cast<int>(task / row_blocks));
     const int first_row = static_cast<int>(task % row_blocks) * rows;
     if (tile.count > 0)
-      run_strips(step, dtype, tile, first_row, std::min(first_row + rows, step.rows()));
+      run_strips(step, problem, tile, first_row, std::min(first_row + rows, step.rows()));
   }
 }
 
@@ -171,9 +174,9 @@ class CpuLauncher final : public Launcher {
     const Sequence steps(work, plan, workspace_of(work.problem));
     copy_input(*steps.input);
     if (steps.sort) sort(*steps.sort);
-    multiply(steps.first, plan.first, work.problem.dtype);
+    multiply(steps.first, plan.first, work.problem);
     if (!work.problem.is_moe()) return;
-    multiply(steps.down, plan.down, work.problem.dtype);
+    multiply(steps.down, plan.down, work.problem);
     sum(steps.sum);
   }
 };

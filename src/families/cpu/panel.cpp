@@ -20,9 +20,6 @@ using Words = hn::Repartition<uint32_t, Floats>;
 using Bytes = hn::Repartition<uint8_t, Floats>;
 using Vector = hn::Vec<Floats>;
 
-// Six running sums leave AVX2's sixteen registers enough to decode with.
-constexpr int kMostTokens = 6;
-
 // A page ahead, since hardware prefetchers stop at the end of one.
 constexpr int kPrefetchBytes = 4096;
 

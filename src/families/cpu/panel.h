@@ -11,6 +11,10 @@ namespace anyfp4::core::cpu {
 
 using StripSums = std::array<float, kStripRows>;
 
+// Tokens go in groups of six, whose running sums leave AVX2's sixteen registers enough to decode
+// with. A last group that is smaller may add in another order.
+constexpr int kMostTokens = 6;
+
 // sums[token][r] = the sum over `inputs` columns of code x stored scale x x[token], for row
 // first_row + r.
 using MultiplyStrip = void (*)(const Packed& weights, int expert, int first_row, int inputs,

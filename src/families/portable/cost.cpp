@@ -17,6 +17,9 @@ const Fitted kOutputCycles("portable: kOutputCycles", 15);
 // Of a load, which a pipeline divides among its stages.
 const Fitted kLatencyCycles("portable: kLatencyCycles", 290);
 const Fitted kL2BytesPerUsPerSm("portable: kL2BytesPerUsPerSm", 152.27e3);
+// No H100 kernel comes near that rate, so its fit is no limit for the block-scaled MMAs, which
+// would. Theirs is a guess: one sector a cycle.
+constexpr double kSectorBytesPerUsPerSm = 32 * kCyclesPerUs;
 // An MoE's blocks look up their tile and their rows before they can load anything.
 const Fitted kGatheredDecode("portable: kGatheredDecode", 1.10);
 const Fitted kGatheredPrefill("portable: kGatheredPrefill", 1.12);
@@ -48,8 +51,9 @@ double estimate_us(bool decode, const Launch& launch, const WeightShape& shape, 
   const double memory_us = load.experts * weight_bytes / device.bytes_per_us;
   const double x_bytes =
       decode ? 0 : blocks * tokens * bits_of(kernel.input) / 8 * static_cast<double>(shape.columns);
-  const double l2_us =
-      (load.tiles * weight_bytes + x_bytes) / (kL2BytesPerUsPerSm * device.sm_count);
+  const double l2_rate =
+      is_block_scaled(kernel.input) ? kSectorBytesPerUsPerSm : kL2BytesPerUsPerSm;
+  const double l2_us = (load.tiles * weight_bytes + x_bytes) / (l2_rate * device.sm_count);
 
   // The last blocks run with too few others to hide their loads.
   const double us = launch_us() + overlapped(issue_us, overlapped(memory_us, l2_us)) +

@@ -52,7 +52,10 @@ class PortableFamily final : public Family {
 
   Traits traits(const Kernel& kernel) const override {
     if (kernel.is_fp8()) return {.only_layout = Layout::kTiled};
-    return {.last_resort = loop_of(kernel) == Loop::kScalar};
+    // The prefill kernels that don't split K put it through the same MMAs in the same order. The
+    // scalar one has another order, but a layer that needs it gets it for every batch.
+    const bool scalar = loop_of(kernel) == Loop::kScalar;
+    return {.last_resort = scalar, .batch_invariant = scalar || kernel.k_warps == 1};
   }
 
   Proof proof() const override { return Proof::kRan; }

@@ -22,7 +22,11 @@ class Sm120Family final : public Family {
     return shared_memory_refusal(shared_bytes(kernel), device);
   }
 
-  const char* refusal(const Kernel&, const Problem&) const override { return nullptr; }
+  const char* refusal(const Kernel& kernel, const Problem& problem) const override {
+    return problem.in_halves && StageLayout(kernel).rows != 256
+               ? "it copies the scales of 128 rows together, and up and gate rows are further apart"
+               : nullptr;
+  }
 
   Plan arrange(const Kernel& kernel, const Problem& problem, const Device& device) const override {
     const Launch launch{

@@ -46,7 +46,12 @@ class WeightPipe {
     }
 
     const uint32_t scales = shared + kStage.weight_scales;
-    const int group_row = min(block.first_row + 128 * (block.warp / kGroups), geometry.rows - 128);
+    // Where all up rows come before all gate rows, a stage has 128 of each: a whole group apiece.
+    const bool halves = kStage.rows == 256 && packed.gate_run > kShortRun;
+    const int group = block.warp / kGroups;
+    const int group_row =
+        min(halves ? block.first_row / 2 + group * packed.gate_run : block.first_row + 128 * group,
+            geometry.rows - 128);
     scales_ =
         ptx::opaque(16 * lane + packed.block_scale<BlackwellLayout>(
                                     geometry, block.tile.expert, group_row, 4 * (warp % kGroups)));
@@ -55,7 +60,8 @@ class WeightPipe {
     // The MMA takes row g's scales from lane 4 g, and row g + 8's from lane 4 g + 1.
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
-      const int own = stored(32 * warp + strip * kStripRows + lane / 4 + lane % 2 * 8);
+      const int in_block = 32 * warp + strip * kStripRows + lane / 4 + lane % 2 * 8;
+      const int own = halves ? up_then_gate_row(in_block, 128) : stored(in_block);
       read_scales_[strip] =
           ptx::opaque(scales + BlackwellLayout::swizzle(kStage.scales_in_row, own, 0));
     }
