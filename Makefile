@@ -14,6 +14,7 @@ NEWEST := $(abspath $(VENV))/newest
 WHOLE_MODELS := architectures fine_tuning pretrained text transformers
 VLLM := $(abspath $(VENV))/vllm
 SGLANG := $(abspath $(VENV))/sglang
+EDGELLM := $(abspath $(VENV))/edgellm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
 NEED_TENSORRT := integrations/tensorrt/plugin tests/tensorrt
 # It skips system headers, and so takes a quarter of the time of Debian's default version.
@@ -105,13 +106,26 @@ $(SGLANG)/ready: $(VENV)/ready tests/sglang/requirements.txt
 test-sglang: test-build $(SGLANG)/ready
 	PYTHONPATH=$(abspath $(BUILD))/python $(SGLANG)/bin/pytest tests/sglang
 
+# Edge-LLM's wheel, with its SM80 library for TensorRT 10, which alone loads on an older glibc. The
+# lean runtime stands in for TensorRT and, without a driver, the toolkit's stub for that.
+CUDA_LIBRARIES = $(dir $(realpath $(shell command -v nvcc)))../lib64
+$(EDGELLM)/ready: $(VENV)/ready tests/tensorrt/requirements.txt
+	rm -rf $(EDGELLM)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(EDGELLM) -r tests/tensorrt/requirements.txt
+	ln -s tensorrt_lean_libs/libnvinfer_lean.so.10 $(EDGELLM)/libnvinfer.so.10
+	ldconfig -p | grep -q libcuda.so.1 || ln -s $(CUDA_LIBRARIES)/stubs/libcuda.so $(EDGELLM)/libcuda.so.1
+	touch $@
+
 # TensorRT's headers are the user's, so the code that includes them is linted here too.
-test-tensorrt: test-build
-	$(if $(TENSORRT_INCLUDE_DIR),,$(error Set TENSORRT_INCLUDE_DIR to the folder of NvInferRuntime.h))
+WITH_EDGELLM = LD_LIBRARY_PATH=$(EDGELLM):$(CUDA_LIBRARIES):$$LD_LIBRARY_PATH \
+  ANYFP4_EDGELLM_PLUGIN=$$(echo $(EDGELLM)/tensorrt_edgellm/_native/payloads/*-sm80/lib/*.so)
+test-tensorrt: test-build $(EDGELLM)/ready
+	$(if $(TENSORRT_INCLUDE_DIR),,$(error Set TENSORRT_INCLUDE_DIR to the folder of TensorRT 10's NvInferRuntime.h))
 	scripts/install-system-packages $(CLANG_TIDY)
 	cmake --preset $(PRESET) -DTENSORRT_INCLUDE_DIR="$$TENSORRT_INCLUDE_DIR"
 	cmake --build --preset $(PRESET) -j $(JOBS)
-	$(BUILD)/tests/tensorrt/anyfp4_tensorrt_tests
+	$(WITH_EDGELLM) $(BUILD)/tests/tensorrt/anyfp4_tensorrt_tests
+	$(WITH_EDGELLM) PYTHONPATH=$(BUILD)/python:$(EDGELLM):tests/tensorrt/stubs $(BIN)/pytest tests/tensorrt
 	git ls-files $(NEED_TENSORRT:%='%/*.cpp') | $(TIDY)
 
 lint: test-build

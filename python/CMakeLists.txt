@@ -10,13 +10,15 @@ target_link_libraries(_native PRIVATE anyfp4)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/anyfp4)
 set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH "$ORIGIN")
-set(source_folder ${CMAKE_CURRENT_SOURCE_DIR}/anyfp4)
-file(GLOB_RECURSE sources RELATIVE ${source_folder} CONFIGURE_DEPENDS anyfp4/*.py anyfp4/*.pyi)
+file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.py *.pyi)
 foreach(source IN LISTS sources)
-  configure_file(anyfp4/${source} ${package}/${source} COPYONLY)
+  configure_file(${source} ${source} COPYONLY)
 endforeach()
 
 file(CREATE_LINK ../../anyfp4 ${package}/anyfp4 SYMBOLIC)
+if(TARGET anyfp4_tensorrt)
+  file(CREATE_LINK ../../libanyfp4_tensorrt.so ${package}/libanyfp4_tensorrt.so SYMBOLIC)
+endif()
 
 if(SKBUILD)
   install(TARGETS _native anyfp4 LIBRARY DESTINATION anyfp4)

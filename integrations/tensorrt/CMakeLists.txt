@@ -26,4 +26,8 @@ target_link_options(anyfp4_tensorrt PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugin/exports.map)
 set_target_properties(anyfp4_tensorrt PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH "$ORIGIN")
-install(TARGETS anyfp4_tensorrt)
+if(SKBUILD)
+  install(TARGETS anyfp4_tensorrt LIBRARY DESTINATION anyfp4)
+else()
+  install(TARGETS anyfp4_tensorrt)
+endif()

@@ -1,10 +1,5 @@
-add_library(mock_edge_llm MODULE mock_edge_llm.cpp)
-target_link_libraries(mock_edge_llm PRIVATE tensorrt_headers)
-set_target_properties(mock_edge_llm PROPERTIES CXX_VISIBILITY_PRESET default)
-
 add_executable(anyfp4_tensorrt_tests plugin_test.cpp)
 target_link_libraries(anyfp4_tensorrt_tests PRIVATE
   anyfp4_edge_llm tensorrt_headers GTest::gmock_main ${CMAKE_DL_LIBS})
-add_dependencies(anyfp4_tensorrt_tests anyfp4_tensorrt mock_edge_llm)
+add_dependencies(anyfp4_tensorrt_tests anyfp4_tensorrt)
 set_target_properties(anyfp4_tensorrt_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
-add_test(NAME anyfp4_tensorrt_tests COMMAND anyfp4_tensorrt_tests)

@@ -1,6 +1,6 @@
 // Loads the plugin library and drives it through IPluginV3, in the order that TensorRT does:
-// create, configure, serialize, create again, enqueue. It needs TensorRT's headers, but not its
-// library.
+// create, configure, serialize, create again, enqueue. The MoE plugins come from TensorRT's own
+// registry, with Edge-LLM's own library loaded: `make test-tensorrt` provides both.
 
 #include <NvInferRuntime.h>
 #include <dlfcn.h>
@@ -9,6 +9,7 @@
 #include <deque>
 #include <filesystem>
 
+#include "base/environment.h"
 #include "edge_llm.h"
 #include "harness/gpu.h"
 #include "layer/backend.h"
@@ -36,6 +37,20 @@ template <typename Function>
 Function* entry_point(const char* name) {
   return symbol<Function>(own_folder() / "../../libanyfp4_tensorrt.so", name);
 }
+
+const std::string& stock_library() {
+  static const std::string path = core::environment("ANYFP4_EDGELLM_PLUGIN");
+  return path;
+}
+
+IPluginCreatorV3One& registered(const char* name) {
+  IPluginRegistry& registry = *symbol<IPluginRegistry*()>(stock_library(), "getPluginRegistry")();
+  IPluginCreatorInterface* found = registry.getCreator(name, "1", "");
+  core::require(found != nullptr, "{} isn't registered", name);
+  return static_cast<IPluginCreatorV3One&>(*found);
+}
+
+constexpr std::array kMoeNames = {"Nvfp4MoePlugin", "NvFP4MoEPluginGeforce"};
 
 // Fields that own their bytes, as an engine's file does.
 class StoredFields {
@@ -118,7 +133,22 @@ class PluginTest : public testing::Test, public ILogger, public ILoggerFinder {
   ILogger* findLogger() override { return this; }
 
  protected:
-  void SetUp() override { entry_point<void(ILoggerFinder*)>("setLoggerFinder")(this); }
+  static void SetUpTestSuite() {
+    for (const char* name : {kMoeNames[0], kMoeNames[1], "AttentionPlugin"}) {
+      stock.try_emplace(name, &registered(name));
+    }
+  }
+
+  void SetUp() override {
+    ASSERT_TRUE(start_shim(stock_library())) << logged;
+    entry_point<void(ILoggerFinder*)>("setLoggerFinder")(this);
+  }
+
+  bool start_shim(const std::string& library) {
+    setenv("ANYFP4_EDGELLM_PLUGIN", library.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+    return entry_point<bool(void*, const char*)>("initEdgellmPlugins")(static_cast<ILogger*>(this),
+                                                                       "");
+  }
 
   static IPluginCreatorV3One& creator(std::string_view name) {
     int32_t count = 0;  // NOLINT(misc-const-correctness): the call sets it
@@ -169,7 +199,7 @@ class PluginTest : public testing::Test, public ILogger, public ILoggerFinder {
 
   void expect_reference(IPluginCreatorV3One& creator, const Attributes& attributes, int64_t outputs,
                         const std::vector<int64_t>& batches) {
-    core::Node node(attributes);
+    core::Node node(attributes, creator.getPluginName() == std::string_view(kMoeNames[1]));
     const Plugin parsed = StoredFields(creator, attributes).create(creator, TensorRTPhase::kBUILD);
     ASSERT_NE(parsed, nullptr) << logged;
     Plugin built(parsed->clone());
@@ -208,18 +238,31 @@ class PluginTest : public testing::Test, public ILogger, public ILoggerFinder {
             {"routed_scaling_factor", 5.0F}, {"io_dtype", 1}};
   }
 
+  static inline std::map<std::string, IPluginCreatorV3One*> stock;
   std::string logged;
 };
 
 TEST_F(PluginTest, Nemotron3Super) {
   if (core::gpu_backend(-1) == nullptr) GTEST_SKIP() << "needs a GPU";
-  expect_reference(creator("Nvfp4MoePlugin"), moe(1024, 2688, 512, 22, 4, 1), 1024,
-                   {1, 2, 9, 2048});
+  for (const char* name : kMoeNames) {
+    expect_reference(registered(name), moe(1024, 2688, 512, 22, 4, 1), 1024, {1, 2, 9, 2048});
+  }
 }
 
 TEST_F(PluginTest, Qwen3MoeWithItsGate) {
   if (core::gpu_backend(-1) == nullptr) GTEST_SKIP() << "needs a GPU";
-  expect_reference(creator("Nvfp4MoePlugin"), moe(2048, 768, 128, 8, 2, 0), 2048, {1, 2, 9, 2048});
+  for (const char* name : kMoeNames) {
+    expect_reference(registered(name), moe(2048, 768, 128, 8, 2, 0), 2048, {1, 2, 9, 2048});
+  }
+}
+
+TEST_F(PluginTest, SmallExpertsBy512AndTop22) {
+  for (const char* name : kMoeNames) {
+    for (const auto& [activation, mode] : {std::pair{2, 0}, {4, 1}, {5, 2}}) {
+      expect_reference(registered(name), moe(128, 256, 512, 22, activation, mode), 128, {1, 20});
+    }
+    expect_reference(creator(name), moe(128, 128, 6, 2, 2, 0), 128, {3});
+  }
 }
 
 TEST_F(PluginTest, Linear) {
@@ -244,29 +287,60 @@ TEST_F(PluginTest, FailuresAreLoggedAndReturned) {
   EXPECT_THAT(logged, HasSubstr("takes 11 inputs"));
 }
 
-// NOLINTBEGIN(concurrency-mt-unsafe)
-TEST_F(PluginTest, TheShimReplacesOnlyTheMoePlugin) {
-  const auto init = [&](const std::string& stock) {
-    setenv("ANYFP4_EDGELLM_PLUGIN", stock.c_str(), 1);
-    return entry_point<bool(void*, const char*)>("initEdgellmPlugins")(static_cast<ILogger*>(this),
-                                                                       "");
+TEST_F(PluginTest, TheShimReplacesOnlyTheMoePlugins) {
+  EXPECT_EQ(&registered("AttentionPlugin"), stock["AttentionPlugin"]);
+  const auto declared = [](IPluginCreatorV3One& own) {
+    std::vector<std::pair<std::string, PluginFieldType>> fields;
+    const PluginFieldCollection& all = *own.getFieldNames();
+    for (const PluginField& field : std::span(all.fields, all.nbFields)) {
+      fields.emplace_back(field.name, field.type);
+    }
+    return fields;
   };
-  EXPECT_FALSE(init("/no/such.so"));
-  EXPECT_THAT(logged, HasSubstr("/no/such.so"));
-  EXPECT_FALSE(init("libm.so.6"));
-  EXPECT_THAT(logged, HasSubstr("is not Edge-LLM's plugin library"));
-  EXPECT_FALSE(init(own_folder() / "../../libanyfp4_tensorrt.so"));
-  logged.clear();
-
-  const std::filesystem::path stock = own_folder() / "libmock_edge_llm.so";
-  for (int i = 0; i < 2; ++i) ASSERT_TRUE(init(stock)) << logged;
-  IPluginRegistry& registry = *symbol<IPluginRegistry*()>(stock, "getPluginRegistry")();
-  EXPECT_NE(registry.getCreator("AttentionPlugin", "1", ""), nullptr);
-  auto& found = static_cast<IPluginCreatorV3One&>(*registry.getCreator("Nvfp4MoePlugin", "1", ""));
-  EXPECT_STREQ(found.getPluginNamespace(), "");
-  expect_reference(found, moe(128, 128, 6, 2, 5, 2), 128, {1, 40});
+  for (const char* name : kMoeNames) {
+    EXPECT_NE(&registered(name), stock[name]);
+    EXPECT_STREQ(registered(name).getPluginNamespace(), "");
+    EXPECT_THAT(declared(registered(name)), testing::IsSupersetOf(declared(*stock[name])));
+  }
 }
-// NOLINTEND(concurrency-mt-unsafe)
+
+// Each would run in a workspace that was sized for the other.
+TEST_F(PluginTest, NeitherLoadsTheOthersEngine) {
+  const Attributes attributes = moe(256, 128, 128, 8, 2, 0);
+  for (const char* name : kMoeNames) {
+    IPluginCreatorV3One& ours = registered(name);
+    const StoredFields node(ours, attributes);
+    const Plugin built = node.create(ours, TensorRTPhase::kBUILD);
+    const StoredFields our_engine(*running(built).getFieldsToSerialize());
+    EXPECT_EQ(our_engine.create(*stock[name], TensorRTPhase::kRUNTIME), nullptr);
+
+    Attributes complete = attributes;
+    complete.merge(Attributes{{"n_group", 1},
+                              {"topk_group", 1},
+                              {"norm_topk_prob", 1},
+                              {"backend", 0},
+                              {"max_routed_rows", 0}});
+    const Plugin theirs =
+        StoredFields(*stock[name], complete).create(*stock[name], TensorRTPhase::kBUILD);
+    ASSERT_NE(theirs, nullptr);
+    const StoredFields their_engine(*running(theirs).getFieldsToSerialize());
+    logged.clear();
+    EXPECT_EQ(their_engine.create(ours, TensorRTPhase::kRUNTIME), nullptr);
+    EXPECT_THAT(logged, HasSubstr("built with another plugin"));
+  }
+}
+
+TEST_F(PluginTest, TheShimSaysWhyItCannotStart) {
+  for (const auto& [library, cause] :
+       {std::pair{std::string(), "set ANYFP4_EDGELLM_PLUGIN"},
+        {"/no/such.so", "/no/such.so"},
+        {"libm.so.6", "is not Edge-LLM's plugin library"},
+        {own_folder() / "../../libanyfp4_tensorrt.so", "is not Edge-LLM's plugin library"}}) {
+    logged.clear();
+    EXPECT_FALSE(start_shim(library));
+    EXPECT_THAT(logged, HasSubstr(cause));
+  }
+}
 
 }  // namespace
 }  // namespace anyfp4::tensorrt

@@ -2,8 +2,7 @@
 
 #include <dlfcn.h>
 
-#include <cstdlib>
-
+#include "base/environment.h"
 #include "base/error.h"
 #include "plugin/creator.h"
 #include "plugin/errors.h"
@@ -19,20 +18,22 @@ extern "C" ANYFP4_API void setLoggerFinder(nvinfer1::ILoggerFinder* finder) {
 extern "C" ANYFP4_API nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
   static Creator linear(linear_kind(), "anyfp4");
   static Creator moe(moe_kind(), "anyfp4");
-  static const std::array<nvinfer1::IPluginCreatorInterface*, 2> creators = {&linear, &moe};
+  static Creator geforce_moe(geforce_moe_kind(), "anyfp4");
+  static const std::array<nvinfer1::IPluginCreatorInterface*, 3> creators = {&linear, &moe,
+                                                                             &geforce_moe};
   count = creators.size();
   return creators.data();
 }
 
 // The shim. Edge-LLM opens one plugin library and calls this. It opens Edge-LLM's own in turn, and
-// then puts our MoE plugin in the place of that one's, since the registry refuses a second.
+// then puts our MoE plugins in the place of that one's, since the registry refuses a second.
 extern "C" ANYFP4_API bool initEdgellmPlugins(void* edge_logger, const char* space) {
   logger = static_cast<nvinfer1::ILogger*>(edge_logger);
   const auto replace = [&] {
-    const char* path = std::getenv("ANYFP4_EDGELLM_PLUGIN");  // NOLINT(concurrency-mt-unsafe)
-    require(path != nullptr, "set ANYFP4_EDGELLM_PLUGIN to libNvInfer_edgellm_plugin.so's path");
+    const std::string path = anyfp4::core::environment("ANYFP4_EDGELLM_PLUGIN");
+    require(!path.empty(), "set ANYFP4_EDGELLM_PLUGIN to libNvInfer_edgellm_plugin.so's path");
     // Edge-LLM's runtime looks up more of its symbols, and engines outlive any handle.
-    void* stock = dlopen(path, RTLD_LAZY | RTLD_GLOBAL | RTLD_NODELETE);
+    void* stock = dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL | RTLD_NODELETE);
     if (stock == nullptr) require(false, "{}", dlerror());  // NOLINT(concurrency-mt-unsafe)
 
     // TensorRT is found through that library, so ours needs only its headers.
@@ -50,12 +51,16 @@ extern "C" ANYFP4_API bool initEdgellmPlugins(void* edge_logger, const char* spa
             find_version() / 10000);
     require(init(edge_logger, space), "{} failed to start", path);
 
-    static Creator ours(moe_kind(), "");
+    static Creator moe(moe_kind(), "");
+    static Creator geforce_moe(geforce_moe_kind(), "");
     nvinfer1::IPluginRegistry& registry = *find_registry();
-    if (const auto* old = registry.getCreator(ours.getPluginName(), ours.getPluginVersion(), "")) {
-      registry.deregisterCreator(*old);
+    for (Creator* ours : {&moe, &geforce_moe}) {
+      const char* name = ours->getPluginName();
+      if (const auto* old = registry.getCreator(name, ours->getPluginVersion(), "")) {
+        registry.deregisterCreator(*old);
+      }
+      require(registry.registerCreator(*ours, ""), "TensorRT refused {}", name);
     }
-    require(registry.registerCreator(ours, ""), "TensorRT refused {}", ours.getPluginName());
   };
   return logging("the Edge-LLM shim", replace) == 0;
 }
