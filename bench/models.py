@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import anyfp4
 import torch
+from anyfp4._transformers.decoding import graph_options
 from safetensors.torch import save_file
 from torch.nn import functional
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, StaticCache
@@ -35,6 +36,7 @@ MODELS: dict[str, dict[str, Any]] = {
 # fmt: on
 CONTEXT = 128
 PREFILL = 4096
+GENERATED = 256
 
 
 def random_nvfp4(module: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
@@ -161,6 +163,15 @@ def each_way(model: Any, batches: list[int]) -> Iterator[tuple[str, int]]:
         yield from (("fused", tokens) for tokens in batches)
 
 
+def generated_per_second(model: Any) -> float:
+    """As `anyfp4 generate` runs it, with its prompt and its capture."""
+    ids = torch.randint(model.config.vocab_size, (1, 32), device=model.device)
+    options = graph_options(model, ids.numel() + GENERATED)
+    start = time.perf_counter()
+    model.generate(ids, min_new_tokens=GENERATED, max_new_tokens=GENERATED, **options)
+    return GENERATED / (time.perf_counter() - start)
+
+
 def bytes_in_use() -> int:
     gc.collect()
     torch.cuda.empty_cache()
@@ -182,6 +193,7 @@ def time_model(name: str) -> None:
         (way, tokens): (step_ms(model, tokens), step_ms_without_ours(model, tokens))
         for way, tokens in each_way(model, batches)
     }
+    print(f"generate: {generated_per_second(model):.0f} tokens/s")
     del model
     bytes_in_use()
 

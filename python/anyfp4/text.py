@@ -15,6 +15,7 @@ from ._hub import find_folder
 from ._native import CheckpointError
 from ._program import printable
 from ._transformers.configs import declaration_of, read_config
+from ._transformers.decoding import graph_options
 from .pretrained import load, load_unquantized
 
 # Below it sampling is greedy in all but name, and dividing by it overflows.
@@ -86,6 +87,8 @@ def generate(arguments: Namespace) -> None:
     if arguments.temperature is not None:
         sampled = arguments.temperature >= LEAST_TEMPERATURE
         options = {"do_sample": sampled, "temperature": arguments.temperature if sampled else 1.0}
+    if model.device.type == "cuda":
+        options |= graph_options(model, inputs["input_ids"].numel() + arguments.max_new_tokens)
     streamer = Streamer(tokenizer)
     model.generate(
         **inputs.to(model.device),

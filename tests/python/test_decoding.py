@@ -1,0 +1,78 @@
+"""Decoding from a graph gives what decoding without one does."""
+
+import anyfp4
+import pytest
+import torch
+from anyfp4._transformers import decoding
+from conftest import FIXTURES
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DENSE, SPARSE = FIXTURES / "qwen3-modelopt-w4a16-nvfp4", FIXTURES / "qwen3moe-modelopt-nvfp4"
+STEPS = 12
+
+
+class Recording(TorchDispatchMode):
+    """A CUDA graph for the CPU: it repeats ops on the same tensors, and runs no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.has_run = [], True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append((op, args, kwargs or {}, op(*args, **kwargs or {})))
+        return self.ops[-1][-1]
+
+    def replay(self):
+        for op, args, kwargs, result in () if self.has_run else self.ops:
+            fresh = op(*args, **kwargs)
+            for old, new in zip(*map(pytree.tree_leaves, (result, fresh)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        self.has_run = False
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    def capture(step, device):
+        made.append(device)
+        if device.type == "cuda":
+            return real(step, device)
+        with Recording() as recording:
+            return recording.replay, step()
+
+    made, real = [], decoding._capture
+    monkeypatch.setattr(decoding, "_capture", capture)
+    return made
+
+
+def logits_of(model, prompt, **options):
+    ids = torch.arange(3, 3 + prompt, device=model.device)[None]
+    asked = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    output = model.generate(ids, max_new_tokens=STEPS, do_sample=False, **asked, **options)
+    return torch.stack(output.logits)
+
+
+def expect_the_same_bits(model, prompt):
+    expected = logits_of(model, prompt, cache_implementation="static", disable_compile=True)
+    options = decoding.graph_options(model, prompt + STEPS)
+    assert options and torch.equal(logits_of(model, prompt, **options), expected)
+
+
+@pytest.mark.parametrize("folder", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("prompt", [1, 5])
+def test_steps_come_from_one_graph(captures, device, folder, prompt):
+    expect_the_same_bits(anyfp4.from_pretrained(folder, device), prompt)
+    assert len(captures) == 1
+
+
+def test_a_model_that_asks_the_host_is_not_captured(captures, device):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    expect_the_same_bits(anyfp4.from_pretrained(DENSE, device, rope_parameters=rope), 5)
+    assert not captures
+
+
+def test_what_a_static_cache_does_not_suit_is_left_alone():
+    window = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"]}
+    assert decoding.graph_options(anyfp4.from_pretrained(DENSE, "cpu", **window), 20) == {}
+    assert decoding.graph_options(anyfp4.from_pretrained(DENSE, "cpu"), 10**6) == {}
