@@ -47,6 +47,7 @@ def test_the_installed_command_checks_a_model_and_generates_text(tmp_path, envir
         assert "libgomp" in needed and "hwy" not in needed and "fmt" not in needed
 
     environment["PYTHONPATH"] = str(site)
+    run(sys.executable, "-c", "import anyfp4_vllm")
     anyfp4 = site / "bin" / "anyfp4"
     run(anyfp4, "quantize", write_tokenizer(write_16_bit(tmp_path / "plain", "qwen3-moe")), "fp4")
     assert "10 of 10 FP4 layers match" in run(anyfp4, "check", "fp4")

@@ -7,13 +7,33 @@ import os
 import socket
 import traceback
 
+import torch
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig
 from vllm.model_executor.model_loader import base_loader
 
 # Ranks that vLLM didn't start would name their shared memory alike in every test, so they use gloo.
 CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
+
+# On a CPU it lacks the two collectives that data parallelism needs.
+def _all_gatherv(self, tensors, dim, sizes):
+    gathered = [None] * len(sizes)
+    torch.distributed.all_gather_object(gathered, tensors, self.cpu_group)
+    return [torch.cat(own, dim) for own in zip(*gathered, strict=True)]
+
+
+def _reduce_scatterv(self, tensor, dim, sizes):
+    return self.all_reduce(tensor.clone()).split(sizes, dim)[self.rank_in_group]
+
+
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+
+# And it drops 16-bit weights once it has packed them, so that they couldn't be saved.
+_dispatch = utils.dispatch_cpu_unquantized_gemm
+utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: _dispatch(layer, False)
 
 # vLLM's own kernels have no ungated experts on a CPU, so it would refuse them for ours too.
 _check_experts = FusedMoEConfig.__post_init__
@@ -62,19 +82,22 @@ def free_port():
         return server.getsockname()[1]
 
 
-def _log_probabilities(llm):
+def log_probabilities(llm, **request):
     asked = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
-    (output,) = llm.generate({"prompt_token_ids": PROMPT}, asked, use_tqdm=False)
+    (output,) = llm.generate({"prompt_token_ids": PROMPT}, asked, use_tqdm=False, **request)
     rows = [[row[token].logprob for token in sorted(row)] for row in output.prompt_logprobs[1:]]
-    ours = [(name, own) for name, own in _modules(llm) if name.endswith(".anyfp4")]
-    return rows, {name: own.layer.precision for name, own in ours}
+    return rows, {name: own.precision for name, own in our_layers(llm).items()}
+
+
+def our_layers(llm):
+    return {name: own.layer for name, own in modules_of(llm) if name.endswith(".anyfp4")}
 
 
 def _methods(llm):
-    return {name: type(getattr(own, "quant_method", 0)).__name__ for name, own in _modules(llm)}
+    return {name: type(getattr(own, "quant_method", 0)).__name__ for name, own in modules_of(llm)}
 
 
-def _modules(llm):
+def modules_of(llm):
     return llm.apply_model(lambda model: list(model.named_modules()))[0]
 
 
@@ -95,13 +118,13 @@ def methods(folder, **options):
     return run(folder, job=_methods, **options)
 
 
-def run(folder, ranks=1, environment=None, job=_log_probabilities, **options):
+def run(folder, ranks=1, environment=None, job=log_probabilities, **options):
     """Every token's log-probability after each of the prompt's, and our layers' precisions."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     if ranks > 1:
         options |= {
-            "tensor_parallel_size": ranks,
+            "tensor_parallel_size": ranks // options.get("data_parallel_size", 1),
             "distributed_executor_backend": "external_launcher",
         }
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}

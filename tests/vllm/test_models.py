@@ -166,19 +166,6 @@ def test_nothing_changes_until_we_are_asked():
         assert arguments.create_model_config().quantization == used
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"enable_lora": True}, "doesn't support LoRA"),
-        ({"load_format": "dummy"}, "doesn't support --load-format dummy"),
-        ({"environment": {"ANYFP4_PRECISION": "fp4"}}, "ANYFP4_PRECISION is 'fp4'"),
-    ],
-)
-def test_what_we_cannot_honour_is_refused_by_name(options, cause):
-    with pytest.raises(RuntimeError, match=cause):
-        engine.run(SPARSE, **options)
-
-
 @pytest.mark.parametrize("name", cases.DAMAGED)
 def test_what_the_library_refuses_is_refused(tmp_path, name):
     with pytest.raises(RuntimeError, match=f"CheckpointError: .*{cases.DAMAGED[name][2]}"):

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization import modelopt, mxfp4
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.quantization.quark import quark
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
@@ -27,6 +28,8 @@ from . import loader
 from .linear import Fp4LinearMethod
 from .loading import Scheme
 from .moe import Fp4MoeMethod
+from .options import loads_sharded_state, unsupported
+from .packing import save_as_loaded
 
 UNLISTED: dict[str, Any] = {"": {}}
 UNQUANTIZED = ("BF16", "F16", "F32")
@@ -99,7 +102,13 @@ class _Fp4Layers:
                 return Fp4LinearMethod(scheme, layer, prefix)
             self.expert_tensors = self.expert_tensors | scheme.tensors
             return Fp4MoeMethod(scheme, layer, prefix, described[0])
-        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        method = super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        if isinstance(method, BaseKVCacheMethod):
+            save_as_loaded(method)
+        elif method and "Unquantized" not in type(method).__name__ and loads_sharded_state():
+            # vLLM saves its own quantized layers after it has rearranged them.
+            raise unsupported(f"a sharded state with a layer such as {prefix}, which isn't FP4")
+        return method
 
     @classmethod
     def get_min_capability(cls) -> int:

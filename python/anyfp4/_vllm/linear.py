@@ -9,6 +9,8 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from .. import layers, nn
 from .._engines import whole_blocks_around
 from .loading import Scheme, Stored
+from .options import options_for
+from .packing import Packing
 
 
 def _parts_of(shard: str | int | tuple[int, ...] | None) -> Any:
@@ -28,7 +30,8 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
     """
 
     def __init__(self, scheme: Scheme, layer: Any, prefix: str) -> None:
-        self._stored = Stored(scheme, layer, prefix)
+        self._stored = Stored(scheme, layer, prefix, options_for("linear", prefix))
+        self._packing = Packing(self._stored)
         self._bias: torch.Tensor | None = None
 
     def create_weights(
@@ -66,6 +69,7 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
 
         stored.add_matrix((sum(output_partition_sizes), last - first), load_matrix)
         stored.add_scales((len(self._rows),), last - first, load_scale)
+        self._packing.expect_settings(layer)
 
     def expect_bias(self, layer: Any) -> None:
         """vLLM leaves a bias that the checkpoint lacks as it was allocated."""
@@ -76,15 +80,14 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._bias is not None and self._bias.isnan().any():
             raise self._stored.error("its bias is missing or NaN")
-        layer.anyfp4 = self._stored.pack(nn.Linear, self._make, top_k=1)
-        self._stored.release()
+        self._packing.pack(layer, self._make)
 
-    def _make(self, precision: str, device: str) -> layers.Linear:
+    def _make(self, precision: str, **options: Any) -> nn.Linear:
         # Latent attention reads this weight by multiplying the identity, which must not be rounded.
         if self._stored.prefix.endswith("kv_b_proj"):
             precision = "a16"
         parts = [self._stored.weight(rows, part) for part, rows in enumerate(self._rows)]
-        return layers.Linear(parts, precision, device)
+        return nn.Linear(layers.Linear(parts, precision, **options))
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if any(self._padding):

@@ -1,20 +1,18 @@
-"""What linear layers and experts share: parameters for vLLM to fill, and packing them."""
+"""Parameters for vLLM to fill with a matrix, and the weights that they then hold."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
 
-from .. import nn
-from .._engines import asked_precision, most_bits
 from .._native import CheckpointError
-from .._program import admitted
 from ..weight import Weight
+from .options import Options, unsupported
 
-_Module = TypeVar("_Module", nn.Linear, nn.MoE)
+MATRIX = ("codes", "scales")
+SMALL_SCALE = {"nvfp4": 1, "mxfp4": 118}  # the bytes of 2^-9
 
 
 @dataclass(frozen=True)
@@ -32,21 +30,6 @@ class Scheme:
         return next(name for name, own in self.tensors.items() if own == role)
 
 
-def _refuse_what_we_cannot_honour(config: Any) -> None:
-    offload = config.offload_config
-    asked = {
-        "LoRA": config.lora_config is not None,
-        "expert load balancing (EPLB)": config.parallel_config.enable_eplb,
-        "CPU offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "sleep mode": config.model_config.enable_sleep_mode,
-        f"--load-format {config.load_config.load_format}": config.load_config.load_format
-        in ("dummy", "sharded_state"),
-    }
-    for name, wanted in asked.items():
-        if wanted:
-            raise ValueError(f"--quantization anyfp4 doesn't support {name}")
-
-
 class Stored:
     """One matrix of a layer, or one for each expert, as this rank's share of the checkpoint.
 
@@ -54,11 +37,14 @@ class Stored:
     one that the checkpoint lacks is noticed.
     """
 
-    def __init__(self, scheme: Scheme, layer: Any, prefix: str, stem: str = "") -> None:
-        _refuse_what_we_cannot_honour(get_current_vllm_config())
-        self.scheme, self.prefix = scheme, prefix
+    def __init__(
+        self, scheme: Scheme, layer: Any, prefix: str, options: Options, stem: str = ""
+    ) -> None:
+        self.scheme, self.prefix, self.options = scheme, prefix, options
         self._layer, self._stem = layer, stem
         self._loads: Counter[str] = Counter()
+        self._rows: list[slice] = []  # of each part that was packed
+        self._released: dict[str, torch.Tensor] = {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return getattr(self._layer, self._stem + name).data
@@ -66,6 +52,8 @@ class Stored:
     def add(self, name: str, values: torch.Tensor, load: Callable[..., object]) -> Any:
         # vLLM may pass these two by name.
         def checked(param: Any, loaded_weight: torch.Tensor, *args: Any, **options: Any) -> object:
+            if self._released:  # CUDA graphs hold the packed weights' addresses and scales.
+                raise unsupported("reloading weights")
             if param.itemsize == 1:
                 if loaded_weight.itemsize != 1:
                     raise self.error(f"it is declared FP4, but its {name} is {loaded_weight.dtype}")
@@ -94,29 +82,43 @@ class Stored:
         for name, role in self.scheme.tensors.items():
             if role == "pre_quant_scale":
                 self.add(name, torch.ones(*shape, columns, dtype=torch.float32), load)
-            elif role not in ("codes", "scales"):
+            elif role not in MATRIX:
                 self.add(name, torch.full(shape, torch.nan, dtype=torch.float32), load)
 
+    def fill_at_random(self) -> None:
+        """vLLM's dummy scales may be negative. These are small, so that outputs stay finite."""
+        for name, role in self.scheme.tensors.items():
+            if role == "codes":
+                self[name].random_(generator=torch.Generator(self[name].device).manual_seed(0))
+            elif role == "scales":
+                self[name].view(torch.uint8).fill_(SMALL_SCALE[self.scheme.format])
+            else:
+                self[name].fill_(1)
+
     def weight(self, rows: slice, part: int, biased: bool = False) -> Weight:
-        codes, scales = self.scheme.name_of("codes"), self.scheme.name_of("scales")
+        codes, scales = map(self.scheme.name_of, MATRIX)
         if self._loads[codes] != self._loads[scales]:
             raise self.error(f"the checkpoint lacks a {codes} or a {scales}")
         arguments = {"bias": self["bias"][..., rows]} if biased else {}
         for name, role in self.scheme.tensors.items():
-            if role in ("codes", "scales") or (not self._loads[name] and role != "global_scale"):
-                continue
-            if role == "pre_quant_scale":
-                arguments[role] = self[name][..., part, :]
-                continue
-            values = self[name][..., part]
-            if role == "global_scale" and values.isnan().any():
-                raise self.error(f"a {name} is missing or NaN")
-            # An input scale of 0 is one that calibration missed.
-            values = 1 / values if self.scheme.scales_divide else values
-            arguments[role] = values.nan_to_num(0, torch.inf)
+            if role == "global_scale":
+                if self[name][..., part].isnan().any():
+                    raise self.error(f"a {name} is missing or NaN")
+                arguments[role] = self._multipliers(name, part)
+            elif role == "pre_quant_scale":
+                if (self[name] != 1).any():
+                    arguments[role] = self[name][..., part, :]
+            elif role not in MATRIX and self.options.static_scales and not self[name].isnan().all():
+                arguments[role] = self._multipliers(name, part)
+        self._rows.append(rows)
         return Weight(
             self.scheme.format, self[codes][..., rows, :], self[scales][..., rows, :], **arguments
         )
+
+    def _multipliers(self, name: str, part: int) -> torch.Tensor:
+        values = self[name][..., part]
+        # An input scale of 0 is one that calibration missed.
+        return (1 / values if self.scheme.scales_divide else values).nan_to_num(0, torch.inf)
 
     def precision(self) -> str:
         names = [name for name, role in self.scheme.tensors.items() if role == "input_scale"]
@@ -125,23 +127,23 @@ class Stored:
         calibrated = bool(given) and bool(torch.cat(given).any(0).all())
         return self.scheme.precision if calibrated else self.scheme.precision_without_input_scale
 
-    def pack(
-        self, module: type[_Module], make: Callable[[str, str], Any], top_k: int, *rest: "Stored"
-    ) -> _Module:
-        """`make` takes a precision and a device. `rest` are the layer's other matrices."""
-        precision = asked_precision() or most_bits(own.precision() for own in (self, *rest))
-        device = str(self[self.scheme.name_of("scales")].device)
-        try:
-            return module(admitted(lambda: make(precision, device), top_k))
-        except CheckpointError:
-            raise
-        except ValueError as error:
-            raise self.error(str(error)) from error
-
     def release(self) -> None:
-        # vLLM's attention looks at a weight's dtype and device, so empty ones remain.
+        """The host keeps what unpacking can't give back bit for bit, and the matrix's shapes."""
         for name in self._loads:
+            values, role = self[name], self.scheme.tensors.get(name)
+            if role in MATRIX or (role == "pre_quant_scale" and (values == 1).all()):
+                values = torch.ones((), dtype=values.dtype, device="cpu").expand(values.shape)
+            self._released[name] = values.cpu()
+            # vLLM's attention looks at a weight's dtype and device, so empty ones remain.
             getattr(self._layer, self._stem + name).data = self[name].new_empty(0)
+
+    def restored(self, unpacked: Iterator[tuple[torch.Tensor, ...]]) -> dict[str, torch.Tensor]:
+        """Its parameters as they were loaded. It takes each of its parts' codes and scales."""
+        tensors = {name: values.contiguous() for name, values in self._released.items()}
+        for rows in self._rows:
+            for role, values in zip(MATRIX, next(unpacked), strict=True):
+                tensors[self.scheme.name_of(role)].view(torch.uint8)[..., rows, :] = values
+        return {self._stem + name: values for name, values in tensors.items()}
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.prefix}: {cause}")

@@ -10,7 +10,10 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from .. import layers, nn
 from .._engines import activation_of, share_of_experts
 from .._native import CheckpointError
+from . import all_to_all
 from .loading import Scheme, Stored
+from .options import options_for, unsupported
+from .packing import Packing
 
 
 def _activation_of(moe: Any) -> dict[str, Any] | None:
@@ -41,21 +44,23 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, described: dict[str, Any]) -> None:
         """`described` is its entry in `Checkpoint.layers`, if there is one."""
         super().__init__(layer.moe_config)
-        self._first = Stored(scheme, layer, prefix, "w13_")
-        self._down = Stored(scheme, layer, prefix, "w2_")
+        options = options_for("moe", prefix)
+        self._first = Stored(scheme, layer, prefix, options, "w13_")
+        self._down = Stored(scheme, layer, prefix, options, "w2_")
+        self._packing = Packing(self._first, self._down)
         activation = _activation_of(self.moe)
         # Its models pass on a limit, but not always which formula it belongs to.
         if described.get("activation") in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
             activation = activation_of(described)
         if activation is None:
-            name = self.moe.activation.value
-            raise ValueError(f"--quantization anyfp4 doesn't support the activation {name}")
+            raise unsupported(f"the activation {self.moe.activation.value}")
         self._activation = activation
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def create_weights(self, layer: Any, num_experts: int, hidden_size: int, **_: object) -> None:
+    def create_weights(self, layer: Any, num_experts: int, **_: object) -> None:
+        hidden_size = self.moe.hidden_dim_unpadded  # Some all-to-all back ends widen the tokens.
         whole, block = self.moe.intermediate_size, self._first.scheme.block
         if whole % block != 0 or hidden_size % block != 0:
             raise self._first.error(f"it is declared FP4, but is {hidden_size} x {whole}")
@@ -74,6 +79,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if self.moe.has_bias:
             self._first.add("bias", torch.zeros(num_experts, parts * width), loader(0))
             self._down.add("bias", torch.zeros(num_experts, hidden_size), loader(None))
+        self._packing.expect_settings(layer)
 
     def _load(
         self,
@@ -112,13 +118,12 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._width > 0:
-            make = partial(self._make, layer)
-            layer.anyfp4 = self._first.pack(nn.MoE, make, layer.top_k, self._down)
-        self._first.release()
-        self._down.release()
+        make = partial(self._make, layer) if self._width > 0 else None
+        self._packing.pack(layer, make, **self._activation)
+        if all_to_all.is_used(self.moe):
+            self.moe_kernel = all_to_all.kernel_for(layer)
 
-    def _make(self, layer: Any, precision: str, device: str) -> layers.MoE:
+    def _make(self, layer: Any, **options: Any) -> nn.MoE:
         if not self.moe.is_act_and_mul:
             parts = [slice(None)]
         elif self.moe.activation.value == "swigluoai":
@@ -127,16 +132,15 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             parts = [slice(self._width), slice(self._width, None)]
         biased = self.moe.has_bias
         *gate, up = (self._first.weight(rows, part, biased) for part, rows in enumerate(parts))
-        return layers.MoE(
+        experts = layers.MoE(
             gate[0] if gate else None,
             up,
             self._down.weight(slice(None), 0, biased and self.moe.tp_rank == 0),
-            precision=precision,
-            device=device,
-            expert_map=layer.expert_map,
+            expert_map=None if all_to_all.is_used(self.moe) else layer.expert_map,
             weights_on_input=layer.apply_router_weight_on_input,
-            **self._activation,
+            **options,
         )
+        return nn.MoE(experts)
 
     def apply(
         self,
@@ -144,6 +148,13 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         x: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
-        **_: object,
+        **shared: Any,
     ) -> torch.Tensor:
+        if self.moe_kernel is not None:
+            return all_to_all.run(self.moe_kernel, layer, x, topk_weights, topk_ids, **shared)
         return layer.anyfp4(x, topk_ids, topk_weights) if self._width > 0 else torch.zeros_like(x)
+
+    def maybe_roundup_sizes(self, hidden_size: int, width: int, *rest: Any) -> Any:
+        if all_to_all.is_used(self.moe):
+            return super().maybe_roundup_sizes(hidden_size, width, *rest)
+        return hidden_size, width

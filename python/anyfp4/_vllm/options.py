@@ -1,0 +1,81 @@
+"""vLLM's options, as far as they bear on our layers. Each is followed, or refused by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.config.quantization import QUANT_KEY_NAMES
+
+from .._engines import asked_precision, most_bits
+
+# What `quantization_config` may ask for: its precision, and whether static scales still count.
+ACTIVATIONS = {
+    "fp8_per_tensor_static": ("a8", True),
+    "fp8_per_tensor_dynamic": ("a8", False),
+    "fp8_per_token": ("a8", False),
+    "mxfp8": ("a8", False),
+    "mxfp4": ("a4", False),
+    "nvfp4_per_token": ("a4", False),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None  # None leaves it to the checkpoint
+    static_scales: bool
+    batch_invariant: bool
+    dummy: bool
+    sharded: bool
+
+
+def unsupported(what: str) -> ValueError:
+    return ValueError(f"--quantization anyfp4 doesn't support {what}")
+
+
+def options_for(kind: str, prefix: str) -> Options:
+    """`kind` is "linear" or "moe"."""
+    config = get_current_vllm_config()
+    _refuse_what_we_cannot_honour(config)
+    if kind == "moe" and (lora := config.lora_config) is not None:
+        from vllm.lora.utils import is_in_target_modules
+
+        if is_in_target_modules(prefix, lora.target_modules):
+            raise unsupported("LoRA on experts: name the other layers in --lora-target-modules")
+    precision, static_scales = _activations(config.model_config.quantization_config, kind)
+    asked = [own for own in (precision, asked_precision()) if own]
+    return Options(
+        most_bits(asked) if asked else None,
+        static_scales,
+        envs.VLLM_BATCH_INVARIANT,
+        dummy=config.load_config.load_format == "dummy",
+        sharded=loads_sharded_state(),
+    )
+
+
+def loads_sharded_state() -> bool:
+    load_format = get_current_vllm_config().load_config.load_format
+    return load_format in ("sharded_state", "runai_streamer_sharded")
+
+
+def _activations(arguments: Any, kind: str) -> tuple[str | None, bool]:
+    key = getattr(getattr(arguments, kind, None), "activation", None)
+    if key is None:
+        return None, True
+    name = next((name for name, own in QUANT_KEY_NAMES.items() if own == key), str(key))
+    if name not in ACTIVATIONS:
+        usable = ", ".join(ACTIVATIONS)
+        raise unsupported(f"quantization_config.{kind}.activation {name}: use one of {usable}")
+    return ACTIVATIONS[name]
+
+
+def _refuse_what_we_cannot_honour(config: Any) -> None:
+    offload = config.offload_config
+    asked = {
+        "expert load balancing (EPLB)": config.parallel_config.enable_eplb,
+        "CPU offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        "sleep mode": config.model_config.enable_sleep_mode,
+    }
+    for name, wanted in asked.items():
+        if wanted:
+            raise unsupported(name)

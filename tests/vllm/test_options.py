@@ -1,0 +1,161 @@
+"""vLLM's options that bear on our layers. Each is followed, or refused by name."""
+
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import anyfp4
+import cases
+import engine
+import pytest
+import torch
+from checkpoints import expect_from_model, quantized
+from safetensors.torch import save_file
+from tiny_models import write_gpt_oss
+from vllm.lora.request import LoRARequest
+
+SPARSE = cases.FIXTURES / cases.SPARSE
+TENSOR = {"ranks": 2}
+
+
+def _with_adapter(folder, llm):
+    return engine.log_probabilities(llm, lora_request=LoRARequest("ours", 1, str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3-compressed-tensors-nvfp4", TENSOR),
+        (cases.SPARSE, {"lora_target_modules": ["qkv_proj", "o_proj"]}),
+    ],
+)
+def test_lora_matches_the_merged_model(tmp_path, name, options):
+    folder = cases.FIXTURES / name
+    model = anyfp4.from_pretrained(folder, "cpu", dtype=torch.float32)
+    checkpoint, tensors = anyfp4.Checkpoint(folder), {}
+    torch.manual_seed(0)
+    for module in (name for name, own in checkpoint.layers.items() if own["op"] == "linear"):
+        weight = torch.from_numpy(checkpoint.dequantize(module))
+        a, b = torch.randn(8, weight.shape[1]) / 8, torch.randn(len(weight), 8) * weight.std()
+        tensors |= {
+            f"base_model.model.{module}.lora_{x}.weight": own for x, own in (("A", a), ("B", b))
+        }
+        merged = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        merged.weight.data = weight + b @ a
+        model.set_submodule(module, merged)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 8, "target_modules": []}')
+    job = partial(_with_adapter, tmp_path)
+    expect_from_model(model, engine.run(folder, job=job, enable_lora=True, **options)[0])
+
+
+def test_dummy_weights_need_only_a_config(tmp_path):
+    shutil.copy(SPARSE / "config.json", tmp_path)
+    rows, layers = engine.run(tmp_path, load_format="dummy")
+    assert torch.tensor(rows).isfinite().all()
+    assert list(layers.values()) == 3 * ["a4"]
+
+
+def _save_sharded(folder, llm):
+    llm.collective_rpc("save_sharded_state", args=(str(folder),))
+    return engine.log_probabilities(llm)
+
+
+def _gpt_oss(folder):
+    ours = quantized(folder, "gpt-oss", "mxfp4", num_key_value_heads=2)
+    return write_gpt_oss(folder / "official", folder / "plain", ours), {}
+
+
+def _with_a_limit_that_vllm_is_not_shown(folder):
+    keys = {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [0.05]}
+    source = cases.make((cases.SPARSE, cases.config(**keys)), folder / "model")
+    return source, {"hf_config_path": str(SPARSE)}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: (cases.FIXTURES / "qwen3-compressed-tensors-nvfp4", {}),
+        lambda _: (cases.FIXTURES / "qwen3-modelopt-nvfp4-awq", TENSOR),
+        lambda _: (cases.FIXTURES / "llama4-modelopt-nvfp4", {}),
+        lambda folder: (quantized(folder, "qwen3-moe", "mxfp4"), TENSOR),
+        _gpt_oss,
+        _with_a_limit_that_vllm_is_not_shown,
+    ],
+    ids=["reciprocals", "smoothed", "shared-expert", "empty-rank", "gpt-oss", "limit"],
+)
+def test_a_sharded_state_gives_the_same_bits(tmp_path, make):
+    (source, options), saved = make(tmp_path), tmp_path / "saved"
+    shutil.copytree(source, saved, ignore=shutil.ignore_patterns("*.safetensors*"))
+    before = engine.run(source, job=partial(_save_sharded, saved), **options)
+    assert engine.run(saved, load_format="sharded_state", **options) == before
+
+
+def test_a_sharded_state_with_fp8_layers_is_refused():
+    with pytest.raises(RuntimeError, match="sharded state with a layer such as .*qkv_proj"):
+        engine.run(cases.FIXTURES / "qwen3moe-modelopt-mixed", load_format="sharded_state")
+
+
+def _facts(llm):
+    return {
+        name.split(".")[4]: (own.precision, own._storage.weight_infos()[0].has_input_scale)
+        for name, own in engine.our_layers(llm).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("activation", "variable", "expected"),
+    [("nvfp4_per_token", "", "a4"), ("mxfp8", "a4", "a8")],
+)
+def test_the_experts_activations_can_be_overridden(activation, variable, expected):
+    asked = {"moe": {"activation": activation}}
+    environment = {"ANYFP4_PRECISION": variable}
+    facts = engine.run(SPARSE, job=_facts, environment=environment, quantization_config=asked)
+    assert facts == {"qkv_proj": ("a4", True), "o_proj": ("a4", True), "experts": (expected, False)}
+
+
+def _invariance(llm):
+    return [own._storage.info.batch_invariant for own in engine.our_layers(llm).values()]
+
+
+def test_vllms_switch_makes_our_layers_batch_invariant():
+    environment = {"VLLM_BATCH_INVARIANT": "1"}
+    assert engine.run(SPARSE, job=_invariance, environment=environment) == 3 * [True]
+
+
+def _reload(llm):
+    llm.collective_rpc("reload_weights")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"enable_lora": True}, "doesn't support LoRA on experts"),
+        ({"job": _reload}, "doesn't support reloading weights"),
+        (
+            {"quantization_config": {"linear": {"activation": "int8_per_channel_static"}}},
+            "doesn't support quantization_config.linear.activation int8_per_channel_static",
+        ),
+        ({"environment": {"ANYFP4_PRECISION": "fp4"}}, "ANYFP4_PRECISION is 'fp4'"),
+    ],
+)
+def test_what_we_cannot_honour_is_refused_by_name(options, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        engine.run(SPARSE, **options)
+
+
+def test_a_library_that_does_not_load_stops_only_those_who_ask_for_it():
+    code = f"""
+import sys
+sys.modules["anyfp4._native"] = None
+from vllm import EngineArgs, ModelRegistry
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM as Model
+ModelRegistry.register_model(Model.__name__, Model)
+for asked in (None, "anyfp4"):
+    arguments = EngineArgs("{SPARSE}", quantization=asked, skip_tokenizer_init=True)
+    print(arguments.create_model_config().quantization)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.endswith("modelopt_fp4\n")
+    assert "--quantization anyfp4 can't load the library: " in result.stderr
