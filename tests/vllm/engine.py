@@ -103,6 +103,7 @@ def modules_of(llm):
 
 def _rank(pipe, job, folder, options, environment):
     os.environ.update(environment)
+    options.pop("before", lambda: None)()
     if job is _methods:  # Some of vLLM's own can't prepare their weights on a CPU.
         base_loader.process_weights_after_loading = lambda *_: None
     try:

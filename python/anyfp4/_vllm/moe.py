@@ -41,6 +41,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     vLLM's gpt-oss model deals them in the same way, before its tensors reach us.
     """
 
+    supports_eplb = True
+
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, described: dict[str, Any]) -> None:
         """`described` is its entry in `Checkpoint.layers`, if there is one."""
         super().__init__(layer.moe_config)
@@ -122,6 +124,16 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._packing.pack(layer, make, **self._activation)
         if all_to_all.is_used(self.moe):
             self.moe_kernel = all_to_all.kernel_for(layer)
+        if self._first.options.balanced:
+            self._let_experts_move(layer)
+
+    def _let_experts_move(self, layer: Any) -> None:
+        """vLLM exchanges rows of the arrays that it is given, and a row of storage stands alone."""
+        experts = layer.anyfp4.layer
+        if experts.plan(1, layer.top_k, dtype=self.moe.in_dtype).kernel == "sm80_scalar":
+            cause = "whose scales lie too far apart for the other ranks' kernels"
+            raise unsupported(f"expert load balancing for {self._first.prefix}, {cause}")
+        layer.get_expert_weights = lambda: list(experts.storage)
 
     def _make(self, layer: Any, **options: Any) -> nn.MoE:
         if not self.moe.is_act_and_mul:

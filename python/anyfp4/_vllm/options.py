@@ -25,6 +25,7 @@ class Options:
     precision: str | None  # None leaves it to the checkpoint
     static_scales: bool
     batch_invariant: bool
+    balanced: bool  # whether experts move between ranks
     dummy: bool
     sharded: bool
 
@@ -43,11 +44,15 @@ def options_for(kind: str, prefix: str) -> Options:
         if is_in_target_modules(prefix, lora.target_modules):
             raise unsupported("LoRA on experts: name the other layers in --lora-target-modules")
     precision, static_scales = _activations(config.model_config.quantization_config, kind)
-    asked = [own for own in (precision, asked_precision()) if own]
+    balanced = kind == "moe" and config.parallel_config.enable_eplb
+    # CUDA graphs outlive a move. With fewer bits, they would keep the static scales and the choice
+    # of kernels that suited the rank's first experts.
+    asked = [own for own in (precision, asked_precision(), balanced and "a16") if own]
     return Options(
         most_bits(asked) if asked else None,
         static_scales,
         envs.VLLM_BATCH_INVARIANT,
+        balanced,
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
     )
@@ -72,7 +77,7 @@ def _activations(arguments: Any, kind: str) -> tuple[str | None, bool]:
 def _refuse_what_we_cannot_honour(config: Any) -> None:
     offload = config.offload_config
     asked = {
-        "expert load balancing (EPLB)": config.parallel_config.enable_eplb,
+        "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "CPU offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "sleep mode": config.model_config.enable_sleep_mode,
     }
