@@ -88,7 +88,10 @@ void print_plan(const Report& report, const std::vector<int64_t>& tokens) {
       const std::string now = plan["kernel"];
       const std::string tuned = plan["kernel_after_tune"];
       row.push_back(now == tuned ? now : fmt::format("{} -> {}", now, tuned));
-      if (now != tuned) notes.insert("the kernel after an arrow takes over after `anyfp4 tune`");
+      if (now != tuned) {
+        notes.insert(
+            "the kernel after an arrow needs `anyfp4 tune`, which the first layer runs itself");
+      }
       for (const std::string note : plan["notes"]) notes.insert(note);
     }
     row.insert(row.end(), {layer["count"].dump(), format_bytes(layer["packed_bytes"])});

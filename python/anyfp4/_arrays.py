@@ -108,7 +108,7 @@ def empty_like(array: Array, shape: tuple[int, ...], dtype: str | None = None) -
     if isinstance(array, np.ndarray):
         return np.empty(shape, dtype or array.dtype)
     if dtype is None:
-        return array.new_empty(shape)
+        return array.new_empty(*shape)  # torch takes longer to parse a tuple.
     return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
 

@@ -61,15 +61,16 @@ def install() -> None:
 
 
 def main() -> int:
-    if sys.argv[1:2] not in ([command] for command in COMMANDS):
+    if sys.argv[1:2] not in ([name] for name in COMMANDS):
         print(f"usage: {__doc__.splitlines()[-1]}", file=sys.stderr)
         return 0 if sys.argv[1:] in (["-h"], ["--help"]) else 2
     try:
         install()
+        command = importlib.import_module(COMMANDS[sys.argv.pop(1)])
     except (ImportError, OSError, RuntimeError) as error:
         print(f"anyfp4: {printable(str(error))}", file=sys.stderr)
         return 2
-    importlib.import_module(COMMANDS[sys.argv.pop(1)]).main()
+    command.main()
     return 0
 
 

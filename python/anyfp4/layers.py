@@ -185,7 +185,7 @@ class _Layer:
         plain = out is None and not isinstance(x, np.ndarray)
         if plain and x.is_contiguous() and x.data_ptr() % 16 == 0:
             # In decoding the host sets the pace, and such a tensor needs no more checks.
-            out, out_stride = x.new_empty((*x.shape[:-1], self.outputs)), self.outputs
+            out, out_stride = x.new_empty(*x.shape[:-1], self.outputs), self.outputs
             tokens, x_stride = x.numel() // self.inputs, self.inputs
         else:
             out, out_stride = self._output_for(x, out)

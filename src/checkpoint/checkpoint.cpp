@@ -71,6 +71,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
   claimed_ = scanner.take_claimed();
   list_fp4_layers();
   check_modules(modules_, tensors_, config_, quantization_);
+  check_fp8_scales(tensors_);
   std::sort(layers_.begin(), layers_.end(), [](const LayerInfo& a, const LayerInfo& b) {
     return strverscmp(a.name.c_str(), b.name.c_str()) < 0;
   });

@@ -1,6 +1,7 @@
 #include "checkpoint/float_weights.h"
 
 #include <array>
+#include <unordered_set>
 
 #include "checkpoint/scanner.h"
 #include "format/numbers.h"
@@ -9,6 +10,7 @@ namespace anyfp4::core {
 namespace {
 
 constexpr int64_t kUsualBlock = 128;
+constexpr const char* kNoScale = "it is FP8, but has no weight_scale";
 
 // A matrix's are in its module, and a stack's have its name in front.
 std::vector<const Tensor*> beside(const Tensor& weights, const Tensors& tensors,
@@ -39,6 +41,19 @@ std::vector<const Tensor*> scales_of_fp8(const Tensor& weights, const Tensors& t
   return found;
 }
 
+void check_fp8_scales(const Tensors& tensors) {
+  std::unordered_set<std::string> scaled;
+  std::vector<const Tensor*> bare;
+  for (const auto& [name, tensor] : tensors.all()) {
+    if (!is_fp8_weight(tensor)) continue;
+    if (!scales_of_fp8(tensor, tensors).empty()) scaled.insert(without_numbers(name));
+    if (weight_scales(tensor, tensors).empty()) bare.push_back(&tensor);
+  }
+  for (const Tensor* tensor : bare) {
+    if (scaled.contains(without_numbers(tensor->name))) refuse(*tensor, "{}", kNoScale);
+  }
+}
+
 FloatWeights::FloatWeights(const Tensor& tensor, const Tensors& tensors, const Config& config)
     : tensor_(&tensor) {
   if (tensor.is_float()) return;
@@ -46,7 +61,7 @@ FloatWeights::FloatWeights(const Tensor& tensor, const Tensors& tensors, const C
     refuse(tensor, "it is {}, but weights must be BF16, F16, F32 or F8_E4M3", tensor.dtype);
   }
   const std::vector<const Tensor*> found = weight_scales(tensor, tensors);
-  if (found.empty()) refuse(tensor, "it is FP8, but has no weight_scale");
+  if (found.empty()) refuse(tensor, "{}", kNoScale);
   if (found.size() > 1) {
     refuse(tensor, "it is FP8, but has both {} and {}", found[0]->name, found[1]->name);
   }

@@ -18,6 +18,10 @@ inline bool is_fp8_weight(const Tensor& tensor) {
 // The scales of such weights and of their input, which mean nothing without them.
 std::vector<const Tensor*> scales_of_fp8(const Tensor& weights, const Tensors& tensors);
 
+// Refuses FP8 weights with no scale, if their input or the same weights of another layer have one.
+// Others may be plain FP8, and are left for whatever expands them.
+void check_fp8_scales(const Tensors& tensors);
+
 class FloatWeights {
  public:
   // FP8 may have a scale for the whole tensor, or for each expert, row, block or tile.

@@ -51,7 +51,7 @@ fs::path own_file() {
 
 // The three places are those of a wheel, of `cmake --install` and of a build tree.
 fs::path find_program() {
-  if (const std::string given = environment("ANYFP4_PROGRAM"); !given.empty()) return given;
+  if (std::string given = environment("ANYFP4_PROGRAM"); !given.empty()) return given;
   const fs::path folder = own_file().parent_path();
   for (const char* name : {"anyfp4", ANYFP4_BIN_FROM_LIB "/anyfp4", "../anyfp4"}) {
     if (fs::is_regular_file(path_in(folder, name))) return path_in(folder, name);

@@ -12,6 +12,7 @@ from tiny_models import decode, read_config
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DENSE, SPARSE = "qwen3-modelopt-nvfp4", "qwen3moe-modelopt-nvfp4"
 AWQ, COMPRESSED = "qwen3-modelopt-nvfp4-awq", "qwen3-compressed-tensors-nvfp4"
+MIXED = "qwen3moe-modelopt-mixed"
 INDEX = "model.safetensors.index.json"
 Q, OUT = (f"model.layers.0.self_attn.{letter}_proj" for letter in "qo")
 EXPERTS = "model.layers.0.mlp.experts"
@@ -127,6 +128,7 @@ DAMAGED = {
     "no-smoothing": (AWQ, without(f"{OUT}.pre_quant_scale"), "pre_quant_scale is missing"),
     "no-experts-smoothing": (SPARSE, tensors(smooth_all_but_one), "2.down_proj.pre_quant_scale is"),
     "no-codes": (DENSE, without(f"{Q}.weight"), rf"its weights \({Q}.weight\) are missing"),
+    "no-fp8-scale": (MIXED, without(f"{Q}.weight_scale"), "it is FP8, but has no weight_scale"),
     "no-shard": (DENSE, lose_a_shard, r"shard 1 of model-\*-of-00004.safetensors is missing"),
     "file-and-index": (DENSE, keep_both, "both model.safetensors and"),
 }

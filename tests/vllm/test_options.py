@@ -94,7 +94,7 @@ def test_a_sharded_state_gives_the_same_bits(tmp_path, make):
 
 def test_a_sharded_state_with_fp8_layers_is_refused():
     with pytest.raises(RuntimeError, match="sharded state with a layer such as .*qkv_proj"):
-        engine.run(cases.FIXTURES / "qwen3moe-modelopt-mixed", load_format="sharded_state")
+        engine.run(cases.FIXTURES / cases.MIXED, load_format="sharded_state")
 
 
 def _facts(llm):

@@ -45,7 +45,9 @@ class _Watch(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs, result)))
+        # Attention kernels may leave an unused seed on the host, so other results don't count.
+        copied = result if op is torch.ops.aten._to_copy.default else None
+        tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs, copied)))
         self.needs_host |= (
             bool(WAITS.intersection(op.tags))
             or any(name in op.name() for name in ("index_put", "lift_fresh"))

@@ -21,7 +21,9 @@ def save_as_loaded(method: Any) -> None:
     process = method.process_weights_after_loading
 
     def remember_and_process(layer: Any) -> None:
-        loaded = {key: own.to("cpu", copy=True) for key, own in layer.state_dict().items()}
+        own: dict[str, torch.Tensor] = {}
+        layer._save_to_state_dict(own, "", False)  # Latent attention has whole layers below it.
+        loaded = {key: values.to("cpu", copy=True) for key, values in own.items()}
         process(layer)
         layer._register_state_dict_hook(
             lambda _, state, prefix, __: state.update({prefix + k: v for k, v in loaded.items()})
