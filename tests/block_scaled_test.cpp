@@ -120,6 +120,35 @@ TEST_P(DeviceTest, ExpertsAroundAGroupOfScales) {
   }
 }
 
+// Thor's L2 holds 1024 such tokens in FP4, so the grouped GEMM gets them in several groups.
+TEST_P(DeviceTest, MoreTokensThanAGroupTakes) {
+  if (!backend().device().has_tcgen05()) GTEST_SKIP() << "needs SM100, SM110 or a twin of one";
+  const WeightShape shape = sized(kFormats[2], 32, 32768);
+  for (const LayerSpec& spec :
+       {random().linear(shape), random().moe(shape, 1, ActivationKind::kRelu2)}) {
+    expect_reference(spec, random_inputs(random(), spec, 1100, 1, Dtype::kBf16), 24);
+  }
+}
+
+TEST(GroupedGemm, KeepsEachGroupWithinL2AndHasRoomForAll) {
+  const Device thor = describe_gpu(110);
+  const Problem mixtral{.first = sized(kFormats[2], 28672, 4096),
+                        .down = sized(kFormats[2], 4096, 14336),
+                        .experts = 8,
+                        .tokens = 8192,
+                        .top_k = 2};
+  const sm100::GroupedWorkspace layout(mixtral, thor);
+  for (const auto& [format, expected] :
+       {std::pair{InputFormat::kMxfp4, 2304}, {InputFormat::kMxfp8, 1152}}) {
+    const int tokens = sm100::most_group_tokens(mixtral, format, thor);
+    EXPECT_EQ(tokens, expected);
+    EXPECT_GE(layout.scale_rows - layout.descriptors,
+              sm100::grouped_scratch_bytes(most_tiles(mixtral, tokens, true), thor.sm_count));
+  }
+  const Problem wide{.first = sized(kFormats[2], 128, 1 << 20), .tokens = 8192};
+  EXPECT_EQ(sm100::most_group_tokens(wide, InputFormat::kMxfp8, thor), 128);
+}
+
 // A grouped GEMM writes the first itself. The others pass through the workspace, in pieces.
 TEST_P(DeviceTest, OutputsThatTheCopyEngineCanAndCannotReach) {
   for (const auto& [rows, dtype] :

@@ -69,7 +69,8 @@ TEST(Planner, H1EveryPlanOfEveryKernelFits) {
         for (const Kernel& kernel : all_kernels()) {
           const std::string_view name = kernel.name;
           if (!is_for(name, capability) ||
-              (traits_of(kernel).serves == Serves::kMoeOnly && !problem.is_moe()))
+              (traits_of(kernel).serves == Serves::kMoeOnly && !problem.is_moe()) ||
+              (name == "sm100_nvfp4_256x256" && problem.is_moe()))
             continue;
           if (!takes_batch(kernel, tokens, problem.top_k)) continue;
           problem.layout = is_block_scaled(kernel.input) ? Layout::kBlackwell : Layout::kTiled;
@@ -246,6 +247,19 @@ TEST(Planner, NativeKernelsAwaitAdmission) {
     }
     const Report waiting = plan_of(linear(4096, 4096, 8192), Precision::kA4, device);
     EXPECT_THAT(waiting["notes"].dump(), HasSubstr("await admission by `anyfp4 tune`"));
+  }
+}
+
+TEST(Planner, LargeLinearLayersGetPairsOfSmsWithTheGroupedGemmBehindThem) {
+  for (const int capability : {100, 103, 110}) {
+    Device device = after_tune(describe_gpu(capability, ANYFP4_ALL_IMAGES));
+    const auto kernel_for = [&](const Problem& problem) {
+      return plan_of(problem, Precision::kA4, device)["kernel"];
+    };
+    EXPECT_EQ(kernel_for(linear(7168, 7168, 8192)), "sm100_nvfp4_256x256");
+    EXPECT_EQ(kernel_for(in(Format::kNvfp4, moe(2048, 768, 128, 8, 8192))), "sm100_nvfp4_128x128");
+    device.tuning[find_kernel("sm100_nvfp4_256x256")] = {Verdict::kDropped, "it hung"};
+    EXPECT_EQ(kernel_for(linear(7168, 7168, 8192)), "sm100_nvfp4_128x128");
   }
 }
 

@@ -13,6 +13,7 @@ import pytest
 from conftest import FIXTURES, LIBRARY, cli_json
 
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
+TCGEN05 = {"UTCOMMA.4X": 1, "UTCOMMA.2CTA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}
 
 
 def tool(name):
@@ -126,8 +127,8 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
                 "QMMA.SF.16832.F32.E2M1.E4M3.E8": 6,
             },
         ),
-        ("sm_100f", "sm_100f?", "cutlass", {"UTCOMMA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}),
-        ("sm_110f", "sm_110f?", "cutlass", {"UTCOMMA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}),
+        ("sm_100f", "sm_100f?", "cutlass", TCGEN05),
+        ("sm_110f", "sm_110f?", "cutlass", TCGEN05),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -158,6 +159,7 @@ def test_h4_no_native_kernel_is_compiled_for_another_gpu():
 
 
 def test_no_main_loop_spills():
+    assert not [function for function in named("cutlass") if function.stack_bytes > 0]
     gemms = set(named("8portable|8per_slot|hopper_|5sm120"))
     # Only tests run the twins, whose MMAs are emulated, or Blackwell's layout on older GPUs.
     gemms -= set(named("5sm120", "sm_90"))

@@ -9,17 +9,20 @@
 namespace anyfp4::core::sm100 {
 namespace {
 
-// These describe the instances of gemm.cu, one for each input.
+// These describe the instances of gemm.cu, one for each input, and then dense.cu.
 // name, tokens, strips, stages, row_warps, k_warps, registers, input
 constexpr std::array kKernels = {
     Kernel{"sm100_mxfp8_128x128", 128, 1, 0, 8, 1, 168, InputFormat::kMxfp8},
     Kernel{"sm100_nvfp4_128x128", 128, 1, 0, 8, 1, 168, InputFormat::kNvfp4},
     Kernel{"sm100_mxfp4_128x128", 128, 1, 0, 8, 1, 168, InputFormat::kMxfp4},
+    Kernel{"sm100_nvfp4_256x256", kPairTile, 2, 0, 8, 1, 255, InputFormat::kNvfp4},
 };
 
 // These are guesses, since no such GPU has been timed. `anyfp4 tune` corrects the result.
-constexpr double kLaunchesUs = 6;  // describing the groups, and a start that overlaps nothing
+constexpr double kStartUs = 4;  // which overlaps nothing
+constexpr double kDescribeUs = 2;
 constexpr double kShareOfPeak = 0.5;
+constexpr double kDenseShareOfPeak = 0.65;
 constexpr double kShareOfMemoryRate = 0.85;
 
 // As long as its waves of tiles, or as its bytes.
@@ -29,8 +32,11 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
   const double tiles = static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
   const double tile_flops =
       2.0 * launch.rows() * kernel.tokens * static_cast<double>(shape.columns);
-  const double mma_us = std::ceil(tiles / device.sm_count) * device.sm_count * tile_flops /
-                        (kShareOfPeak * device.flops_per_us_at(kernel.precision()));
+  const bool dense = is_dense(kernel);
+  const int wave = dense ? ceil_div(device.sm_count, 2) : device.sm_count;
+  const double share = dense ? kDenseShareOfPeak : kShareOfPeak;
+  const double mma_us = std::ceil(tiles / wave) * wave * tile_flops /
+                        (share * device.flops_per_us_at(kernel.precision()));
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);
 
@@ -40,14 +46,17 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
   rows.input_rows = load.slots;
   const double sums_bytes =
       load.input_rows < load.slots ? 4 * load.slots * static_cast<double>(shape.rows) : 0;
-  return kLaunchesUs + estimate_quantize_us(kernel, shape, rows, device) +
+  return kStartUs + (dense ? 0 : kDescribeUs) + estimate_quantize_us(kernel, shape, rows, device) +
          overlapped(mma_us, memory_us) + sums_bytes / device.bytes_per_us;
 }
 
 class Sm100Family final : public Family {
  public:
   std::vector<Kernel> kernels() const override { return {kKernels.begin(), kKernels.end()}; }
-  Traits traits(const Kernel&) const override { return {.only_layout = Layout::kBlackwell}; }
+  Traits traits(const Kernel& kernel) const override {
+    return {.serves = is_dense(kernel) ? Serves::kLinearOnly : Serves::kAllLayers,
+            .only_layout = Layout::kBlackwell};
+  }
   Proof proof() const override { return Proof::kCompiled; }
 
   Arithmetic arithmetic(const Kernel& kernel, Precision) const override {
@@ -85,7 +94,7 @@ class Sm100Family final : public Family {
   size_t workspace_bytes(const Problem& problem, const Device& device) const override {
     const bool may_run = device.has_tcgen05() && problem.layout == Layout::kBlackwell &&
                          problem.precision != Precision::kA16;
-    return may_run ? GroupedWorkspace(problem, device.sm_count).bytes : 0;
+    return may_run ? GroupedWorkspace(problem, device).bytes : 0;
   }
 };
 

@@ -4,36 +4,30 @@
 namespace anyfp4::core::sm100 {
 namespace {
 
-struct GroupedGemm {
-  const void* entry = nullptr;
-  int shared_bytes = 0;
-  const char* (*launch)(const GroupedStep&, int sm_count, void* stream) = nullptr;
-};
-
 // On a twin it is the stand-in, which has no launch of its own.
-GroupedGemm grouped_gemm([[maybe_unused]] InputFormat format, const Device& device) {
-  GroupedGemm gemm;
+Tcgen05 gemm_of(const Kernel& kernel, const Device& device) {
+  Tcgen05 gemm;
   if (device.is_twin) {
-    if constexpr (ANYFP4_WITH_STAND_IN) gemm.entry = stand_in_entry(format);
+    if constexpr (ANYFP4_WITH_STAND_IN) gemm.entry = stand_in_entry(kernel.input);
     return gemm;
   }
 #if ANYFP4_WITH_TCGEN05_NVFP4
-  visit_block_scaled(format, [&]<InputFormat kInput>() {
-    gemm = {Tcgen05<kInput>::entry(), Tcgen05<kInput>::shared_bytes(), Tcgen05<kInput>::launch};
-  });
+  if (is_dense(kernel)) return dense_gemm();
+  gemm =
+      visit_block_scaled(kernel.input, []<InputFormat kInput>() { return grouped_gemm<kInput>(); });
 #endif
   return gemm;
 }
 
-// Whether the grouped GEMM can write a linear layer's output itself.
+// Whether the GEMM can write a linear layer's output itself.
 bool takes_sums(const Work& work) {
   return work.problem.dtype == Dtype::kBf16 && reinterpret_cast<uintptr_t>(work.out) % 16 == 0 &&
          work.out_stride % 8 == 0 && work.problem.first.rows % 8 == 0;
 }
 
-void launch_gemm(const GroupedStep& step, InputFormat format, const Work& work) {
+void launch_gemm(const GroupedStep& step, const Kernel& kernel, const Work& work) {
   const Device& device = work.backend->device();
-  const GroupedGemm gemm = grouped_gemm(format, device);
+  const Tcgen05 gemm = gemm_of(kernel, device);
   const Stream stream(*work.backend, {work.queue.stream, false});
   if (gemm.launch == nullptr) {
     const int groups = step.gemm.schedule.tile_count;
@@ -41,17 +35,17 @@ void launch_gemm(const GroupedStep& step, InputFormat format, const Work& work) 
                          kStandInThreads);
   }
   stream.bind_context();
-  if (const char* failure = gemm.launch(step, device.sm_count, work.queue.stream)) {
+  if (const char* failure = gemm.launch(step, gpu_of(device), work.queue.stream)) {
     fail(ANYFP4_DEVICE_ERROR, "CUTLASS failed while launching a kernel: {}", failure);
   }
 }
 
-void multiply(GemmStep gemm, InputFormat format, const Work& work, const GroupedWorkspace& layout,
+void multiply(GemmStep gemm, const Kernel& kernel, const Work& work, const GroupedWorkspace& layout,
               const Stream& stream) {
   const bool up = gemm.stage == Stage::kExpertsUp;
   const bool linear = gemm.stage == Stage::kLinear;
   const bool finishes = up || (linear && !takes_sums(work));
-  QuantizeStep quantize = quantize_for(gemm, format, work, layout);
+  QuantizeStep quantize = quantize_for(gemm, kernel.input, work, layout);
   const GroupedStep step{.gemm = gemm,
                          .x_block_scales = quantize.block_scales,
                          .sums = finishes ? work.scratch(layout.sums) : gemm.out,
@@ -70,21 +64,24 @@ void multiply(GemmStep gemm, InputFormat format, const Work& work, const Grouped
     quantize.routing = gemm.routing;
     quantize.weights_on_input = gemm.weights_on_input;
   }
-  stream.launch(describe_entry(format), step, gemm.schedule.tile_count, kDescribeThreads);
+  if (!is_dense(kernel) || work.backend->device().is_twin) {
+    stream.launch(describe_entry(kernel.input), step, gemm.schedule.tile_count, kDescribeThreads);
+  }
   stream.quantize(quantize);
-  launch_gemm(step, format, work);
+  launch_gemm(step, kernel, work);
   if (finishes) {
     stream.launch(finish_entry(work.problem.dtype), step, gemm.schedule.slots, kFinishThreads);
   }
 }
 
-void run_whole(const Work& work, const Plan& plan) {
-  const GroupedWorkspace layout(work.problem, work.backend->device().sm_count);
-  // A grouped GEMM cuts its own tiles, so it gets each expert's rows as one.
-  const Sequence steps(work, plan, layout, static_cast<int>(work.problem.slots()), 1);
+// The GEMMs cut their own tiles, so the sort's tiles are whole groups.
+void run_in_groups(const Work& work, const Plan& plan, int64_t group_tokens) {
+  const GroupedWorkspace layout(work.problem, work.backend->device());
+  const auto longest = static_cast<int>(std::min(group_tokens, work.problem.slots()));
+  const Sequence steps(work, plan, layout, longest, 1);
   const Stream stream(*work.backend, work.queue);
   stream.run(steps, plan, [&](const GemmStep& gemm, const Launch& /*launch*/) {
-    multiply(gemm, plan.kernel().input, work, layout, stream);
+    multiply(gemm, plan.kernel(), work, layout, stream);
   });
 }
 
@@ -92,7 +89,7 @@ class Sm100Launcher final : public Launcher {
  public:
   void prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
                const Backend& backend) const override {
-    const GroupedGemm gemm = grouped_gemm(kernel.input, backend.device());
+    const Tcgen05 gemm = gemm_of(kernel, backend.device());
     backend.load(describe_entry(kernel.input), 0);
     backend.load(gemm.entry, gemm.shared_bytes);
     backend.load(finish_entry(dtype), 0);
@@ -100,9 +97,15 @@ class Sm100Launcher final : public Launcher {
   }
 
   void run(const Work& work, const Plan& plan) const override {
-    if (work.problem.is_moe() || takes_sums(work)) return run_whole(work, plan);
-    for (int64_t first = 0; first < work.problem.tokens; first += kMostStagedTokens) {
-      run_whole(work.piece(first, kMostStagedTokens), plan);
+    const Problem& problem = work.problem;
+    const Kernel& kernel = plan.kernel();
+    int64_t most = is_dense(kernel)
+                       ? problem.tokens
+                       : most_group_tokens(problem, kernel.input, work.backend->device());
+    if (problem.is_moe()) return run_in_groups(work, plan, most);
+    if (!takes_sums(work)) most = std::min<int64_t>(most, kMostStagedTokens);
+    for (int64_t first = 0; first < problem.tokens; first += most) {
+      run_in_groups(work.piece(first, most), plan, most);
     }
   }
 };

@@ -1,5 +1,5 @@
-// The grouped GEMM on tcgen05 (SM100, SM103 and SM110), and the kernels around it. Each of a
-// layer's GEMMs is: describe -> quantize -> grouped GEMM -> [finish].
+// The GEMMs on tcgen05 (SM100, SM103 and SM110), and the kernels around them. Each of a layer's
+// GEMMs is: [describe] -> quantize -> GEMM -> [finish].
 #pragma once
 
 #include "layer/steps.h"
@@ -34,15 +34,26 @@ const void* describe_entry(InputFormat format);
 constexpr int kFinishThreads = 256;
 const void* finish_entry(Dtype dtype);
 
-template <InputFormat kInput>
-struct Tcgen05 {
-  static const void* entry();
-  static int shared_bytes();
-  // Returns why it failed, or null.
-  static const char* launch(const GroupedStep& step, int sm_count, void* stream);
+struct Gpu {
+  int sm_count = 0;
+  int64_t reused_bytes = 0;  // of an operand, that L2 can be trusted to keep
 };
 
-// It stands in for Tcgen05 on an H100, with groups along y and z.
+struct Tcgen05 {
+  const void* entry = nullptr;
+  int shared_bytes = 0;
+  // Returns why it failed, or null.
+  const char* (*launch)(const GroupedStep& step, const Gpu& gpu, void* stream) = nullptr;
+};
+
+template <InputFormat kInput>
+Tcgen05 grouped_gemm();
+
+// For a linear layer in NVFP4. It reads no descriptors.
+constexpr int kPairTile = 256;
+Tcgen05 dense_gemm();
+
+// It stands in for either GEMM on an H100, with groups along y and z.
 constexpr int kStandInBlocks = 4096;
 constexpr int kStandInThreads = 256;
 const void* stand_in_entry(InputFormat format);

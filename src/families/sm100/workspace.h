@@ -2,6 +2,7 @@
 
 #include "families/sm100/steps.h"
 #include "pack/block_order.h"
+#include "plan/device.h"
 #include "plan/workspace.h"
 
 namespace anyfp4::core::sm100 {
@@ -10,10 +11,25 @@ namespace anyfp4::core::sm100 {
 // is enough to hide the reading of its weights.
 constexpr int kMostStagedTokens = 1024;
 
+inline bool is_dense(const Kernel& kernel) { return kernel.tokens == kPairTile; }
+
+// Half of L2, which is 126 MiB on a B200 and 32 on Thor.
+inline Gpu gpu_of(const Device& device) {
+  return {device.sm_count, int64_t{device.capability / 10 == 10 ? 63 : 16} << 20};
+}
+
+// The grouped GEMM takes all of a group's tokens for one block of rows, and then the next block. So
+// a group whose x outgrew L2 would read it from memory for every block, and is cut into several.
+inline int most_group_tokens(const Problem& problem, InputFormat format, const Device& device) {
+  constexpr int64_t kTile = BlackwellLayout::kRowMultiple;
+  const int64_t columns = std::max(problem.first.columns, problem.down.columns);
+  const int64_t tiles = gpu_of(device).reused_bytes / quantized_row_bytes(format, columns) / kTile;
+  return static_cast<int>(std::max<int64_t>(tiles, 1) * kTile);
+}
+
 struct GroupedWorkspace : WorkspaceLayout {
-  GroupedWorkspace(const Problem& problem, int sm_count)
-      : GroupedWorkspace(problem, sm_count,
-                         std::clamp<int64_t>(problem.experts, 1, problem.slots())) {}
+  GroupedWorkspace(const Problem& problem, const Device& device)
+      : GroupedWorkspace(problem, device.sm_count, most_groups(problem, device)) {}
 
   size_t descriptors = 0;
   size_t scale_rows = 0;
@@ -31,6 +47,11 @@ struct GroupedWorkspace : WorkspaceLayout {
         group_row_scales(take(problem.in_place ? groups * most_rows(problem) : 0, sizeof(float))),
         sums(take(rows_of_sums(problem) * round_up(problem.first.rows, 8), 2)) {}
 
+  // A linear layer goes a piece at a time. MXFP8 has the shortest groups.
+  static int64_t most_groups(const Problem& problem, const Device& device) {
+    if (!problem.is_moe()) return 1;
+    return most_tiles(problem, most_group_tokens(problem, InputFormat::kMxfp8, device), true);
+  }
   static int64_t most_rows(const Problem& problem) {
     return std::max(problem.first.rows, problem.down.rows);
   }
