@@ -21,6 +21,7 @@ add_executable(anyfp4_tests
   memory_test.cpp
   misuse_test.cpp
   operation_test.cpp
+  pages_test.cpp
   planner_test.cpp
   profile_test.cpp
   random_test.cpp

@@ -66,7 +66,10 @@ Layer make_layer(LayerSpec spec, const anyfp4_layer_options* pointer,
   const auto layout = parse_optional<Layout>("layout", options.layout);
   const Backend& backend = find_backend(text_or_empty(options.device));
   const auto make = [&] { return Layer(spec, backend, layout, to_allocator(options, backend)); };
-  return source != nullptr ? source->load(make) : make();
+  if (source == nullptr) return make();
+  Layer layer = source->load(make);
+  if (backend.device().integrated) source->release_files_of(spec);
+  return layer;
 }
 
 template <typename T>

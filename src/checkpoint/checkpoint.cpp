@@ -234,6 +234,22 @@ void Checkpoint::dequantize(const std::string& name, Dtype dtype, void* out) con
   }
 }
 
+void Checkpoint::release_files_of(const LayerSpec& spec) const {
+  std::set<const void*> read;
+  const auto add = [&](const Weight& weight) {
+    for (const Matrix& matrix : weight.experts)
+      read.insert({matrix.codes.data, matrix.scales.data});
+  };
+  std::for_each(spec.parts.begin(), spec.parts.end(), add);
+  if (spec.down) add(*spec.down);
+  for (const MappedFile& file : tensors_.files()) {
+    const char* first = file.bytes().data();
+    if (read.lower_bound(first) != read.lower_bound(first + file.bytes().size())) {
+      file.release_pages();
+    }
+  }
+}
+
 Report Checkpoint::contents() const {
   Report matrices = Report::array();
   for (const auto& [name, module] : modules_) {

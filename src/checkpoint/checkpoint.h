@@ -39,6 +39,10 @@ class Checkpoint {
     return blaming(folder_, pack);
   }
 
+  // For after that, where the layer's device shares the host's memory: the files that it was read
+  // from would stay cached there, beside its packed copy.
+  void release_files_of(const LayerSpec& spec) const;
+
  private:
   // The names of the modules of an expert: gate, up and down.
   using Expert = std::array<std::string, 3>;

@@ -69,6 +69,15 @@ MappedFile::MappedFile(const std::filesystem::path& path, size_t most_bytes) : p
   }
 }
 
+void MappedFile::release_pages() const {
+  // The page cache keeps whatever is mapped, so the mapping lets go first.
+  madvise(const_cast<char*>(data_.get()), size_, MADV_DONTNEED);  // NOLINT(*-const-cast)
+  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  close(descriptor);
+}
+
 Json read_json(const std::filesystem::path& file) {
   const MappedFile mapped(file, kMostConfigBytes);
   return parse_json(mapped.bytes(), file);

@@ -43,6 +43,9 @@ class MappedFile {
   const std::filesystem::path& path() const { return path_; }
   std::string_view bytes() const { return {data_.get(), size_}; }
 
+  // Asks the system to drop its pages from memory. They are read again if they are used again.
+  void release_pages() const;
+
  private:
   std::filesystem::path path_;
   std::shared_ptr<const char> data_;

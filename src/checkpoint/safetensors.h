@@ -47,6 +47,7 @@ class Tensors {
 
   const Tensor* find(const std::string& name) const;
   const std::map<std::string, Tensor>& all() const { return tensors_; }
+  const std::deque<MappedFile>& files() const { return files_; }
 
   // The names of some, under those of their files within the folder.
   Report by_file(const std::function<bool(const Tensor&)>& wanted) const;

@@ -63,6 +63,7 @@ Device query_device(int index) {
                                    properties.multiProcessorCount);
   device.driver = driver_name();
   device.memory_bytes = static_cast<int64_t>(properties.totalGlobalMem);
+  device.integrated = properties.integrated != 0;
   device.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
   device.shared_bytes_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor);
   device.threads_per_sm = properties.maxThreadsPerMultiProcessor;

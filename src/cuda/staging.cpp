@@ -21,6 +21,12 @@ void launch(const void* entry, int64_t rows, Arguments... arguments) {
              "packing or unpacking weights");
 }
 
+bool is_pageable(const void* pointer) {
+  cudaPointerAttributes attributes{};
+  check_cuda(cudaPointerGetAttributes(&attributes, pointer), "looking at the weights' memory");
+  return attributes.type == cudaMemoryTypeUnregistered;
+}
+
 // The buffer, and the pieces of a matrix that it holds. A row that is longer has it to itself.
 class Staging {
  public:
@@ -28,6 +34,7 @@ class Staging {
       : code_bytes_(shape.columns / 2),
         scale_bytes_(shape.columns / shape.block),
         rows_(std::clamp<int64_t>(kStagingBytes / (code_bytes_ + scale_bytes_), 1, shape.rows)),
+        integrated_(backend.device().integrated),
         memory_(backend.allocate(rows_ * (code_bytes_ + scale_bytes_))) {}
 
   int64_t code_bytes() const { return code_bytes_; }  // of a row
@@ -46,50 +53,71 @@ class Staging {
     }
   }
 
+  // A transposed matrix stays so, as its columns are what can be copied in runs.
+  ByteMatrix fill(uint8_t* to, const ByteMatrix& from, int64_t first_row, int64_t rows,
+                  int64_t columns) {
+    const uint8_t* first = &from.at(first_row, 0);
+    const bool transposed = from.column_stride != 1;
+    const Runs runs = transposed ? Runs{first, columns, from.column_stride, rows, from.row_stride}
+                                 : Runs{first, rows, from.row_stride, columns, 1};
+    // Every other row of a transposed matrix has no runs at all. Only a checkpoint's files, which
+    // are in host memory, hold such a one. And an integrated GPU reads pageable memory itself, so
+    // it would take a file's pages fault by fault, which is reported to crawl or to hang.
+    if (runs.step != 1 || (integrated_ && is_pageable(first))) {
+      gather(to, runs);
+    } else if (runs.pitch == runs.length || runs.count == 1) {
+      start_copy(to, first, runs.count * runs.length);
+    } else {
+      check_cuda(cudaMemcpy2DAsync(to, runs.length, first, runs.pitch, runs.length, runs.count,
+                                   cudaMemcpyDefault, cudaStreamPerThread),
+                 "copying");
+    }
+    return transposed ? ByteMatrix{to, 1, rows} : ByteMatrix{to, columns};
+  }
+
  private:
+  struct Runs {
+    const uint8_t* first;
+    int64_t count;
+    int64_t pitch;  // from one to the next
+    int64_t length;
+    int64_t step;  // within one
+  };
+
+  // One pinned buffer is enough: the CPU fills it while the piece before is being packed.
+  void gather(uint8_t* to, const Runs& runs) {
+    if (!pinned_) {
+      void* pointer = nullptr;
+      check_cuda(cudaMallocHost(&pointer, rows_ * code_bytes_), "allocating pinned memory");
+      pinned_ = {static_cast<uint8_t*>(pointer), cudaFreeHost};
+    }
+    for (int64_t run = 0; run < runs.count; ++run) {
+      const uint8_t* source = runs.first + run * runs.pitch;
+      uint8_t* target = pinned_.get() + run * runs.length;
+      if (runs.step == 1) {
+        std::copy_n(source, runs.length, target);
+      } else {
+        for (int64_t i = 0; i < runs.length; ++i) target[i] = source[i * runs.step];
+      }
+    }
+    start_copy(to, pinned_.get(), runs.count * runs.length);
+    check_cuda(cudaStreamSynchronize(cudaStreamPerThread), "copying");  // before it is filled again
+  }
+
   int64_t code_bytes_;
   int64_t scale_bytes_;
   int64_t rows_;
+  bool integrated_;
   Memory memory_;
+  Memory pinned_;
 };
-
-// A transposed matrix stays so, as its columns are what can be copied in runs.
-ByteMatrix stage(uint8_t* to, const ByteMatrix& from, int64_t first_row, int64_t rows,
-                 int64_t columns) {
-  const bool transposed = from.column_stride != 1;
-  // Every other row of a transposed matrix has no runs at all. Only a checkpoint's files, which are
-  // in host memory, hold such a one.
-  if (transposed && from.row_stride != 1) {
-    std::vector<uint8_t> gathered(rows * columns);
-    for (int64_t column = 0; column < columns; ++column) {
-      for (int64_t row = 0; row < rows; ++row) {
-        gathered[row * columns + column] = from.at(first_row + row, column);
-      }
-    }
-    start_copy(to, gathered.data(), gathered.size());
-    check_cuda(cudaStreamSynchronize(cudaStreamPerThread), "copying");  // before that is freed
-    return {to, columns};
-  }
-  const int64_t run = transposed ? rows : columns;
-  const int64_t runs = transposed ? columns : rows;
-  const int64_t pitch = transposed ? from.column_stride : from.row_stride;
-  const uint8_t* first = &from.at(first_row, 0);
-  if (pitch == run || runs == 1) {
-    start_copy(to, first, run * runs);
-  } else {
-    check_cuda(
-        cudaMemcpy2DAsync(to, run, first, pitch, run, runs, cudaMemcpyDefault, cudaStreamPerThread),
-        "copying");
-  }
-  return transposed ? ByteMatrix{to, 1, run} : ByteMatrix{to, run};
-}
 
 }  // namespace
 
 std::vector<PackReport> pack_on_gpu(std::span<const PackJob> jobs, const Backend& backend) {
   const MatrixPlace& like = jobs.front().place;
   const void* entry = pack_entries(like.packed.layout, like.shape.block).pack;
-  const Staging staging(like.shape, backend);
+  Staging staging(like.shape, backend);
   std::vector<PackReport> reports(jobs.size());
   const size_t report_bytes = reports.size() * sizeof(PackReport);
   const Memory on_device = backend.allocate(report_bytes);
@@ -98,9 +126,9 @@ std::vector<PackReport> pack_on_gpu(std::span<const PackJob> jobs, const Backend
   for (const PackJob& job : jobs) {
     staging.for_each_piece(job.place, [&](const MatrixPlace& piece, int64_t first) {
       const int64_t rows = piece.shape.rows;
-      const PackJob staged{piece,
-                           stage(staging.codes(), job.codes, first, rows, staging.code_bytes()),
-                           stage(staging.scales(), job.scales, first, rows, staging.scale_bytes())};
+      const PackJob staged{
+          piece, staging.fill(staging.codes(), job.codes, first, rows, staging.code_bytes()),
+          staging.fill(staging.scales(), job.scales, first, rows, staging.scale_bytes())};
       launch(entry, rows, staged, report, static_cast<int>(first));
     });
     ++report;

@@ -23,6 +23,7 @@ Device gpu(const char* name, int capability, int sm_count, int shared_kib, int t
           .shared_bytes_per_sm = (shared_kib + 1) * 1024,
           .threads_per_sm = threads_per_sm,
           .memory_bytes = memory_gib << 30,
+          .integrated = capability == 87 || capability == 110 || capability == 121,
           .bytes_per_us = gigabytes_per_second * 1e3,
           .flops_per_us = teraflops * 1e6,
           .fp8_flops_per_us = fp8_teraflops * 1e6,
@@ -109,6 +110,7 @@ Device describe_gpu(int capability, std::string_view built_images, bool has_cutl
   if (device.capability != like) {
     device.name = "unknown GPU";
     device.memory_bytes = 0;
+    device.integrated = false;
   }
   device.capability = capability;
   return with_images(device, built_images, has_cutlass);

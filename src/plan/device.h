@@ -17,6 +17,7 @@ struct Device {
   int shared_bytes_per_sm = 0;
   int threads_per_sm = 0;
   int64_t memory_bytes = 0;     // of a GPU
+  bool integrated = false;      // so that its memory is the host's too
   double bytes_per_us = 0;      // of memory
   double flops_per_us = 0;      // of mma.sync on 16-bit inputs
   double fp8_flops_per_us = 0;  // these two of the kernels for SM89 and Blackwell; else 0
