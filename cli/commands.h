@@ -72,6 +72,7 @@ int quantize(const QuantizeOptions& options);
 struct TuneOptions {
   std::string device;
   double seconds = 30;
+  std::optional<bool> layers;  // whether to time whole layers too
   bool json = false;
 };
 

@@ -98,6 +98,8 @@ int run(int argc, char** argv) {
   tune_command
       .add_option("--time-limit", tune_options.seconds, "Seconds for each kernel (default: 30)")
       ->check(CLI::Range(0.001, 86400.0).description(""));
+  tune_command.add_flag("--layers,!--no-layers", tune_options.layers,
+                        "Also time four models' MoE layers (default: on a GPU)");
   tune_command.add_flag("--json", tune_options.json, "Print JSON");
 
   SupportOptions support_options;

@@ -63,7 +63,7 @@ TEST_F(AdmissionTest, TheFirstLayerThatWouldGainGetsNativeKernels) {
   for (int layer = 0; layer < 2; ++layer) {
     EXPECT_THAT(make_layer(), testing::Pair(kNative, ""));
   }
-  EXPECT_EQ(calls(), "tune --device cpu\n");
+  EXPECT_EQ(calls(), "tune --device cpu --no-layers\n");
 }
 
 // Each has a backend and a lock of its own, as a process would.
@@ -80,7 +80,7 @@ TEST_F(AdmissionTest, EightThatStartTogetherCheckOnce) {
     });
   }
   threads.clear();
-  EXPECT_EQ(calls(), "tune --device cpu\n");
+  EXPECT_EQ(calls(), "tune --device cpu --no-layers\n");
 }
 
 TEST_F(AdmissionTest, ADroppedKernelIsNamedAndNotUsed) {
@@ -121,7 +121,7 @@ TEST_F(AdmissionTest, AProgramThatIsMissing) {
 TEST_F(AdmissionTest, AProgramThatFails) {
   install("echo 'tuning needs about 3 GB free' >&2; echo more >&2; exit 2");
   expect_only_slower("tuning needs about 3 GB free");
-  EXPECT_EQ(calls(), "tune --device cpu\n");
+  EXPECT_EQ(calls(), "tune --device cpu --no-layers\n");
 }
 
 TEST_F(AdmissionTest, AProgramThatDies) {

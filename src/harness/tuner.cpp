@@ -12,7 +12,9 @@ Survey survey(const std::string& device, double seconds) {
     for (const Kernel& kernel : all_kernels()) {
       if (device_refusal(kernel, own) == nullptr) kernels.push_back(kernel.index);
     }
-    return Report{{"profile", describe(Profile{key_of(own)})}, {"kernels", kernels}};
+    return Report{{"profile", describe(Profile{key_of(own)})},
+                  {"kernels", kernels},
+                  {"real", own.is_gpu() && !own.is_twin}};
   };
   const Outcome outcome = run_isolated({&look, 1}, seconds).front();
   if (outcome.status != ANYFP4_OK) {
@@ -20,6 +22,7 @@ Survey survey(const std::string& device, double seconds) {
   }
 
   Survey result{read_profile(outcome.result["profile"]).key};
+  result.is_real_gpu = outcome.result["real"];
   const auto workbench = std::make_shared<std::optional<Workbench>>();  // each child makes its own
   for (const size_t index : outcome.result["kernels"]) {
     result.candidates.push_back({all_kernels().at(index).name, [=] {

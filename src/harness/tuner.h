@@ -16,6 +16,7 @@ struct Candidate {
 struct Survey {
   ProfileKey key;
   std::vector<Candidate> candidates;  // each kernel that the device can run
+  bool is_real_gpu = false;           // and not the CPU or a twin
 };
 
 // `device` is as for find_backend().

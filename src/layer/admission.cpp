@@ -66,8 +66,9 @@ std::string run_tune(std::string program, std::string device) {
   const Descriptor errors(memfd_create("anyfp4", MFD_CLOEXEC), "can't make a file in memory");
   std::string command = "tune";
   std::string option = "--device";
-  const std::array<char*, 5> arguments = {program.data(), command.data(), option.data(),
-                                          device.data(), nullptr};
+  std::string brief = "--no-layers";
+  const std::array<char*, 6> arguments = {program.data(), command.data(), option.data(),
+                                          device.data(),  brief.data(),   nullptr};
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, errors.number(), STDERR_FILENO);

@@ -21,6 +21,8 @@ def cache(tmp_path, monkeypatch):
 def test_tune_verifies_each_kernel_and_saves_what_it_reports(device, cache):
     report = cli_json("tune", "--device", device)
     (saved,) = cache.iterdir()
+    if device != "cpu" and "twin" not in report["gpu"]:
+        assert [cell["passed"] for cell in report.pop("layers")["cells"]] == 32 * [True]
     assert json.loads(saved.read_text()) == report and report["version"] == 1
     assert all(kernel["passed"] for kernel in report["kernels"].values())
     untimed = [name for name, kernel in report["kernels"].items() if not kernel["timings"]]
@@ -53,11 +55,22 @@ def test_a_fresh_machine_gets_native_kernels_and_checks_once(gpu, cache, tmp_pat
     assert (tmp_path / "calls").read_text() == "\n"
 
 
-def test_the_report_names_the_build_and_the_profile(cache):
-    result = cli("tune", "--device", "cpu")
+def test_the_report_names_the_build_and_the_profile_and_times_four_layers(cache):
+    result = cli("tune", "--device", "cpu", "--layers")
+    rows = [line.split() for line in result.stdout.splitlines() if line.endswith(" ok")]
+    cases = ("qwen3-30b", "qwen3-next", "gpt-oss-120b", "nemotron3")
+    assert [(row[0], row[4]) for row in rows[1:]] == [(x, n) for x in cases for n in ("1", "16")]
     (saved,) = cache.iterdir()
     assert json.loads(saved.read_text())["build"] in result.stdout
     assert "1 of 1 kernels match" in result.stdout and str(saved) in result.stdout
+
+
+def test_layers_that_do_not_fit_are_named_and_cost_no_verdict(cache):
+    result = cli("tune", "--device", "cpu", "--layers", "--json", most_bytes=1 << 30)
+    report = json.loads(result.stdout)
+    assert result.returncode == 0 and report["layers"]["passed"]
+    assert len(report["layers"]["untimed"]) == 4 and report["kernels"]["cpu_simd"]["passed"]
+    assert all("memory" in reason for reason in report["layers"]["untimed"].values())
 
 
 def test_a_damaged_profile_is_ignored_with_one_warning(cache):
