@@ -14,6 +14,7 @@ from tiny_models import (
     dequantize,
     read_config,
     read_tensors,
+    write_deepseek_v4,
     write_gpt_oss,
     write_model,
 )
@@ -77,20 +78,8 @@ def test_gpt_oss_in_its_own_dialect_and_in_ours(tiny, device, tmp_path):
 
 
 def test_deepseek_v4_in_its_own_dialect(tiny, device, tmp_path):
-    """No CPU program writes it, so our MXFP4 bytes go under its names, beside FP8 attention."""
     cli_json("quantize", tiny.plain("deepseek-v4"), tmp_path / "ours", "--format", "mxfp4")
-    ours, tensors = read_tensors(tmp_path / "ours"), read_tensors(tiny.plain("deepseek-v4"))
-    for key in list(tensors):
-        module = key.removesuffix(".weight")
-        if ".experts." in key:
-            tensors[key] = ours[f"{key}_packed"].view(torch.int8)
-            tensors[f"{module}.scale"] = ours[f"{key}_scale"].view(torch.float8_e8m0fnu)
-        elif module.endswith(("wq_a", "wo_a")):
-            tensors[key] = (16 * tensors[key]).to(torch.float8_e4m3fn)
-            tensors[f"{module}.scale"] = torch.full((1, 1), 1 / 16).to(torch.float8_e8m0fnu)
-    config = read_config(tiny.plain("deepseek-v4"))
-    config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
-    folder = write_model(tmp_path / "official", tensors, config)
+    folder = write_deepseek_v4(tmp_path / "official", tiny.plain("deepseek-v4"), tmp_path / "ours")
     assert anyfp4.Checkpoint(folder).dialect == "deepseek-v4"
     # Parts of this model stay in FP32, whatever its dtype.
     for always_fp16 in (False, True):

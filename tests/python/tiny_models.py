@@ -103,6 +103,23 @@ def write_16_bit(folder, name, **changes):
     return folder
 
 
+def write_deepseek_v4(folder, plain, ours, fp8=("wq_a", "wo_a")):
+    """No CPU program writes it, so our MXFP4 bytes go under its names, beside FP8 attention."""
+    ours, tensors = read_tensors(ours), read_tensors(plain)
+    for key in list(tensors):
+        module = key.removesuffix(".weight")
+        if ".experts." in key:
+            tensors[key] = ours[f"{key}_packed"].view(torch.int8)
+            tensors[f"{module}.scale"] = ours[f"{key}_scale"].view(torch.float8_e8m0fnu)
+        elif module.endswith(fp8):
+            tensors[key] = (16 * tensors[key]).to(torch.float8_e4m3fn)
+            tensors[f"{module}.scale"] = torch.full((1, 1), 1 / 16).to(torch.float8_e8m0fnu)
+    declaration = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    config = read_config(plain)
+    config |= {"expert_dtype": "fp4", "quantization_config": declaration}
+    return write_model(folder, tensors, config)
+
+
 def write_tokenizer(folder):
     """Its words are w0 to w127, each with a control code behind it."""
     vocabulary = {f"w{i}\a": i for i in range(COMMON["vocab_size"])}

@@ -13,6 +13,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig
 from vllm.model_executor.model_loader import base_loader
+from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
 
 # Ranks that vLLM didn't start would name their shared memory alike in every test, so they use gloo.
 CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
@@ -63,6 +64,7 @@ for module, name in (
 ):
     model = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
     ModelRegistry.register_model(name, model)
+ModelRegistry.register_model("DeepseekV4ForCausalLM", DeepseekV4ForCausalLM)
 
 PROMPT = [(37 * i + 11) % 125 + 3 for i in range(24)]
 OPTIONS = {
@@ -104,7 +106,7 @@ def modules_of(llm):
 def _rank(pipe, job, folder, options, environment):
     os.environ.update(environment)
     options.pop("before", lambda: None)()
-    if job is _methods:  # Some of vLLM's own can't prepare their weights on a CPU.
+    if not options.pop("prepared", True):  # Some of vLLM's own methods can't do that on a CPU.
         base_loader.process_weights_after_loading = lambda *_: None
     try:
         pipe.send(job(LLM(str(folder), **OPTIONS | options)))
@@ -116,7 +118,7 @@ def _rank(pipe, job, folder, options, environment):
 
 def methods(folder, **options):
     """The class that runs each layer."""
-    return run(folder, job=_methods, **options)
+    return run(folder, job=_methods, prepared=False, **options)
 
 
 def run(folder, ranks=1, environment=None, job=log_probabilities, **options):

@@ -124,6 +124,27 @@ def test_vllms_switch_makes_our_layers_batch_invariant():
     assert engine.run(SPARSE, job=_invariance, environment=environment) == 3 * [True]
 
 
+def _around_a_sleep(llm):
+    """vLLM sleeps only on a GPU. This does to the buffers what its second level does there."""
+    before = engine.log_probabilities(llm)
+    buffers = [own for _, own in llm.apply_model(lambda model: list(model.named_buffers()))[0]]
+    held = {own.data_ptr() for own in buffers}
+    for layer in engine.our_layers(llm).values():
+        assert {own.data_ptr() for own in layer.storage} <= held
+    with torch.inference_mode():
+        saved = [own.clone() for own in buffers]
+        for own in buffers:
+            own.data.zero_()
+        for own, values in zip(buffers, saved, strict=True):
+            own.data.copy_(values)
+    return before, engine.log_probabilities(llm)
+
+
+def test_sleep_finds_all_our_weights_among_the_buffers():
+    before, after = engine.run(SPARSE, job=_around_a_sleep)
+    assert before == after
+
+
 def _reload(llm):
     llm.collective_rpc("reload_weights")
 

@@ -32,24 +32,25 @@ from .options import loads_sharded_state, unsupported
 from .packing import save_as_loaded
 
 UNLISTED: dict[str, Any] = {"": {}}
+DEEPSEEK_V4 = "deepseek_v4_fp8"
 UNQUANTIZED = ("BF16", "F16", "F32")
 
 # Each process that loads a model imports this file, with its config, before it picks a loader.
 loader.register()
 
 
-def _declaration(section: dict[str, Any], module: str = "") -> dict[str, Any]:
-    config = json.dumps({"quantization_config": section}, default=str)
+def _declaration(section: dict[str, Any], module: str = "", **keys: Any) -> dict[str, Any]:
+    config = json.dumps({"quantization_config": section, **keys}, default=str)
     declaration: dict[str, Any] = json.loads(_native.describe_declaration(config, module))
     return declaration
 
 
-def _declared(section: dict[str, Any], module: str = "") -> Scheme | None:
-    scheme = _declaration(section, module)["scheme"]
+def declared(section: dict[str, Any], module: str = "", **keys: Any) -> Scheme | None:
+    scheme = _declaration(section, module, **keys)["scheme"]
     return Scheme(**scheme) if scheme else None
 
 
-class _Fp4Layers:
+class Fp4Layers:
     packed_modules_mapping: dict[str, list[str]]
     section: dict[str, Any]  # the checkpoint's quantization_config
     _layers: dict[str, dict[str, Any]] | None = None  # its own, where it is a folder
@@ -60,7 +61,7 @@ class _Fp4Layers:
         # The section has the checkpoint's names, which vLLM may have changed.
         for own in (prefix, name):
             name = name.replace(own, (self._layers or {}).get(own, {}).get("name", own), 1)
-        return _declared(self.section, name)
+        return declared(self.section, name)
 
     def learn_from(self, checkpoint: Checkpoint) -> None:
         """Ignore lists are often incomplete, and tensors aren't."""
@@ -121,11 +122,11 @@ class _Fp4Layers:
         return [torch.bfloat16, torch.float16, *([torch.float32] * current_platform.is_cpu())]
 
 
-class ModelOptConfig(_Fp4Layers, modelopt.ModelOptNvFp4Config):  # type: ignore[misc]
+class ModelOptConfig(Fp4Layers, modelopt.ModelOptNvFp4Config):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         # Old exports leave these alone without listing them.
         vision = any(part in prefix for part in ("vision_tower", "vision_model"))
-        return None if vision or self.is_layer_excluded(prefix) else _declared(self.section)
+        return None if vision or self.is_layer_excluded(prefix) else declared(self.section)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -134,10 +135,10 @@ class ModelOptConfig(_Fp4Layers, modelopt.ModelOptNvFp4Config):  # type: ignore[
         return super().from_config({"quantization": plain} if "quantization" in config else plain)
 
 
-class MixedModelOptConfig(_Fp4Layers, modelopt.ModelOptMixedPrecisionConfig):  # type: ignore[misc]
+class MixedModelOptConfig(Fp4Layers, modelopt.ModelOptMixedPrecisionConfig):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         algorithm = None if self.is_layer_excluded(prefix) else self._resolve_quant_algo(prefix)
-        return _declared({"quant_algo": algorithm}) if algorithm else None
+        return declared({"quant_algo": algorithm}) if algorithm else None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -152,7 +153,7 @@ class MixedModelOptConfig(_Fp4Layers, modelopt.ModelOptMixedPrecisionConfig):  #
             self.__dict__.update(self.from_config(side).__dict__)
 
 
-class CompressedTensorsConfig(_Fp4Layers, compressed_tensors.CompressedTensorsConfig):  # type: ignore[misc]
+class CompressedTensorsConfig(Fp4Layers, compressed_tensors.CompressedTensorsConfig):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         if isinstance(layer, RoutedExperts):
             self._add_fused_moe_to_target_scheme_map()
@@ -160,17 +161,17 @@ class CompressedTensorsConfig(_Fp4Layers, compressed_tensors.CompressedTensorsCo
         found = self.get_scheme_dict(layer, prefix) or {}
         keys = [key for key in ("weights", "input_activations") if found.get(key)]
         group = {key: found[key].model_dump(mode="json") for key in keys} | {"targets": ["own"]}
-        return _declared({"quant_method": "compressed-tensors", "config_groups": [group]}, "own")
+        return declared({"quant_method": "compressed-tensors", "config_groups": [group]}, "own")
 
 
-class GptOssConfig(_Fp4Layers, mxfp4.GptOssMxfp4Config):  # type: ignore[misc]
+class GptOssConfig(Fp4Layers, mxfp4.GptOssMxfp4Config):  # type: ignore[misc]
     """vLLM's model gives its tensors the names that ModelOpt's have."""
 
 
-class QuarkConfig(_Fp4Layers, quark.QuarkConfig):  # type: ignore[misc]
+class QuarkConfig(Fp4Layers, quark.QuarkConfig):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         # vLLM keeps this copy in its own names.
-        return _declared(self.quant_config, self._stored_names(layer, prefix)[0])
+        return declared(self.quant_config, self._stored_names(layer, prefix)[0])
 
 
 class _Unquantized(QuantizationConfig):  # type: ignore[misc]
@@ -190,7 +191,7 @@ class _Unquantized(QuantizationConfig):  # type: ignore[misc]
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
-class AutoRoundConfig(_Fp4Layers, _Unquantized):
+class AutoRoundConfig(Fp4Layers, _Unquantized):
     """vLLM's own config for it takes only integers."""
 
 
@@ -208,8 +209,12 @@ def config_for(config: dict[str, Any]) -> Any:
     section = config.get("quantization", config)
     if section.get("quant_method") == "gpt_oss_mxfp4":  # vLLM has renamed it by now.
         section = section | {"quant_method": "mxfp4"}
-    if str(section.get("quant_algo")).upper() == "MIXED_PRECISION":
-        kind: Any = MixedModelOptConfig
+    if section.get("quant_method") == DEEPSEEK_V4:  # and this too
+        from .deepseek_v4 import DeepseekV4Config
+
+        kind: Any = DeepseekV4Config
+    elif str(section.get("quant_algo")).upper() == "MIXED_PRECISION":
+        kind = MixedModelOptConfig
     else:
         declaration = _declaration(section)
         kind = CONFIGS[declaration["dialect"]]

@@ -79,7 +79,6 @@ def _refuse_what_we_cannot_honour(config: Any) -> None:
     asked = {
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "CPU offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "sleep mode": config.model_config.enable_sleep_mode,
     }
     for name, wanted in asked.items():
         if wanted:
