@@ -4,21 +4,18 @@ No one GPU runs all of these, so torch rounds the operands as docs/precision.md 
 layer and token. Sums are FP32, so a GPU's own accumulator is left out.
 """
 
-import argparse
 import copy
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anyfp4
 import anyfp4.nn
 import torch
-from quantization_loss import divergence
-from transformers import AutoTokenizer
+from quantization_loss import divergence, folder_and_tokens
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -86,16 +83,10 @@ def rounded(model: Any, format: str, rounding: Rounding) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="of a 16-bit model")
-    parser.add_argument("text", type=Path)
-    arguments = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(arguments.folder)
-    text = arguments.text.read_text("utf-8-sig")
-    tokens = tokenizer(text, return_tensors="pt", verbose=False)["input_ids"]
+    folder, tokens = folder_and_tokens(__doc__)
     for format, a4 in (("nvfp4", nvfp4), ("mxfp4", mxfp4)):
         with tempfile.TemporaryDirectory() as out, torch.no_grad():
-            command = [sys.executable, "-m", "anyfp4", "quantize", arguments.folder, out]
+            command = [sys.executable, "-m", "anyfp4", "quantize", folder, out]
             subprocess.run([*command, "--format", format], check=True, stdout=subprocess.DEVNULL)
             model = anyfp4.from_pretrained(out, "cpu", dtype=torch.float32)
             for precision, rounding in (("a8", fp8), ("a4", a4)):

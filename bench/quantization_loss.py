@@ -25,19 +25,24 @@ def divergence(original: Any, quantized: Any, tokens: torch.Tensor) -> float:
     return total / int(tokens.numel())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def folder_and_tokens(description: str) -> tuple[str, torch.Tensor]:
+    """From the command line."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", help="of a 16-bit model")
     parser.add_argument("text", type=Path)
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.folder)
     text = arguments.text.read_text("utf-8-sig")
-    tokens = tokenizer(text, return_tensors="pt", verbose=False)["input_ids"]
-    original = AutoModelForCausalLM.from_pretrained(arguments.folder, dtype=torch.float32)
+    return arguments.folder, tokenizer(text, return_tensors="pt", verbose=False)["input_ids"]
+
+
+def main() -> None:
+    folder, tokens = folder_and_tokens(__doc__)
+    original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, option in RECIPES.items():
         with tempfile.TemporaryDirectory() as out, torch.no_grad():
             start = time.perf_counter()
-            command = [sys.executable, "-m", "anyfp4", "quantize", arguments.folder, out, option]
+            command = [sys.executable, "-m", "anyfp4", "quantize", folder, out, option]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             seconds = time.perf_counter() - start
             quantized = anyfp4.from_pretrained(out, "cpu", dtype=torch.float32)
