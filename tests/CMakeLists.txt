@@ -34,6 +34,8 @@ add_executable(anyfp4_tests
   tune_test.cpp)
 target_link_libraries(anyfp4_tests PRIVATE anyfp4 anyfp4_edge_llm GTest::gmock_main)
 target_compile_definitions(anyfp4_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+# Their long loops are in the libraries, so optimizing more would only slow the build.
+target_compile_options(anyfp4_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 set_target_properties(anyfp4_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 if(ANYFP4_WITH_CUDA)
   target_sources(anyfp4_tests PRIVATE faults.cu neighbours.cu)
