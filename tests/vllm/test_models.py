@@ -13,6 +13,7 @@ import pytest
 import torch
 from anyfp4._program import PROGRAM
 from checkpoints import edited, expect_from_model, expect_from_pretrained, quantized
+from safetensors.torch import save_file
 from tiny_models import read_tensors, write_16_bit, write_gpt_oss
 from transformers import GPT2Config, GPT2LMHeadModel
 from vllm import EngineArgs
@@ -175,6 +176,18 @@ def test_what_the_library_refuses_is_refused(tmp_path, name):
 @pytest.mark.parametrize("name", cases.UNUSUAL)
 def test_what_the_library_reads_is_read_alike(tmp_path, name):
     expect_our_log_probabilities(cases.make(cases.UNUSUAL[name], tmp_path / "model"))
+
+
+def test_the_streamer_reads_only_what_the_index_names(tmp_path):
+    folder = cases.make(cases.UNUSUAL["stale-copies"], tmp_path / "model")
+    save_file({"model.layers.0.input_layernorm.weight": torch.zeros(128)}, folder / "z.safetensors")
+    expect_from_pretrained(SPARSE, engine.run(folder, load_format="runai_streamer")[0])
+
+
+def test_the_streamer_refuses_what_the_library_does(tmp_path):
+    case = cases.DAMAGED["unknown-limit"]
+    with pytest.raises(RuntimeError, match=f"CheckpointError: .*{case[2]}"):
+        engine.run(cases.make(case, tmp_path / "model"), load_format="runai_streamer")
 
 
 def test_experts_take_the_librarys_activation(tmp_path):

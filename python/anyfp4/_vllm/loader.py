@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 
 from .._tensors import Named, dequantized, list_tensors, read_tensors
 from ..checkpoint import Checkpoint
@@ -36,36 +37,26 @@ def _own_tensors(checkpoint: Checkpoint, matrix: dict[str, Any], config: Any) ->
             yield f"{name}.{part}", torch.tensor(own)
 
 
-class Loader(DefaultModelLoader):  # type: ignore[misc]
-    """It changes nothing for a model that isn't ours."""
+class _Checked:
+    """For a loader of vLLM's. It changes nothing for a model that isn't ours."""
 
     _checkpoint: Checkpoint | None = None
+
+    def _find_folder(self, model_config: Any) -> Path | None:
+        raise NotImplementedError
 
     def load_model(self, vllm_config: Any, model_config: Any, *rest: Any, **options: Any) -> Any:
         self._config = vllm_config.quant_config
         # A draft model shares its target's config.
         if model_config.quantization == "anyfp4" and hasattr(self._config, "learn_from"):
-            folder, _, safetensors, index = self._prepare_weights(
-                model_config.model, None, model_config.revision, True, None
-            )
-            self._folder = Path(folder)
-            # Mistral's own format has other names for its config and its index.
-            usual = index == "model.safetensors.index.json"
-            if safetensors and usual and (self._folder / "config.json").exists():
-                self._checkpoint = Checkpoint(folder)
+            folder = self._find_folder(model_config)
+            if folder is not None and (folder / "config.json").exists():
+                self._folder, self._checkpoint = folder, Checkpoint(folder)
                 self._config.learn_from(self._checkpoint)
-                if self.enable_weights_track is None:  # type: ignore[has-type]
-                    self.enable_weights_track = True
-        return super().load_model(vllm_config, model_config, *rest, **options)
-
-    def track_weights_loading(self, model: Any, loaded_weights: Any, **options: Any) -> None:
-        """vLLM looks for missing tensors only in 16-bit models, so we ask for that same check."""
-        super().track_weights_loading(
-            model, loaded_weights, **({} if self._checkpoint else options)
-        )
+        return super().load_model(vllm_config, model_config, *rest, **options)  # type: ignore[misc]
 
     def get_all_weights(self, model_config: Any, model: Any) -> Named:
-        weights = super().get_all_weights(model_config, model)
+        weights = super().get_all_weights(model_config, model)  # type: ignore[misc]
         if self._checkpoint is not None:
             for module in model.modules():
                 if isinstance(getattr(module, "quant_method", None), Fp4LinearMethod):
@@ -107,6 +98,40 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                 yield from dequantized(checkpoint, matrix)
 
 
+class Loader(_Checked, DefaultModelLoader):  # type: ignore[misc]
+    def _find_folder(self, model_config: Any) -> Path | None:
+        folder, _, safetensors, index = self._prepare_weights(
+            model_config.model, None, model_config.revision, True, None
+        )
+        # Mistral's own format has other names for its config and its index.
+        return Path(folder) if safetensors and index == "model.safetensors.index.json" else None
+
+    def load_weights(self, *arguments: Any) -> None:
+        """vLLM looks for missing tensors only in 16-bit models, so we ask for that same check."""
+        if self._checkpoint and self.enable_weights_track is None:  # type: ignore[has-type]
+            self.enable_weights_track = True
+        super().load_weights(*arguments)
+
+    def track_weights_loading(self, model: Any, loaded_weights: Any, **options: Any) -> None:
+        super().track_weights_loading(
+            model, loaded_weights, **({} if self._checkpoint else options)
+        )
+
+
+class Streamer(_Checked, RunaiModelStreamerLoader):  # type: ignore[misc]
+    def _find_folder(self, model_config: Any) -> Path | None:
+        """That of an object store has no config.json that we could open."""
+        source = model_config.model_weights or model_config.model
+        return Path(super()._prepare_weights(source, model_config.revision)[0]).parent
+
+    def _prepare_weights(self, *arguments: Any) -> Any:
+        """vLLM would stream every file, though the index doesn't name it."""
+        if self._checkpoint is None:
+            return super()._prepare_weights(*arguments)
+        return [str(self._folder / file) for file in list_tensors(self._folder)]
+
+
 def register() -> None:
     for name in LOAD_FORMATS:
         register_model_loader(name)(Loader)
+    register_model_loader("runai_streamer")(Streamer)
