@@ -1,6 +1,7 @@
 """What the adapters for serving engines share: a rank's part of a layer, and its precision."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from math import inf
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from .weight import FLOATS, Weight
+
+SHAPES_EXPERTS = re.compile(r"(^|_)(act|activation|swiglu|situ|(?<!step_)limit)(_(?!dropout)|$)")
 
 
 def asked_precision() -> str | None:
@@ -26,6 +29,17 @@ def activation_of(layer: dict[str, Any]) -> dict[str, Any]:
     constants = ("alpha", "limit", "beta", "linear_beta")
     given = {key: layer[key] or inf for key in constants if key in layer}
     return {"activation": layer["activation"], **given}
+
+
+def override_error(key: str) -> ValueError:
+    return ValueError(f"{key} can't be overridden for FP4 experts: edit config.json instead")
+
+
+def refuse_other_activation(overrides: dict[str, Any]) -> None:
+    """The library reads the experts' activation from the file, and so wouldn't see these."""
+    for key in (*overrides, *(overrides.get("text_config") or ())):
+        if SHAPES_EXPERTS.search(key):
+            raise override_error(key)
 
 
 def whole_blocks_around(start: int, end: int, block: int) -> tuple[slice, tuple[int, int]]:

@@ -90,7 +90,11 @@ def test_two_ranks(tmp_path, name, options):
 
 @pytest.mark.parametrize(
     ("option", "cause"),
-    [("--enable-eplb", "support --enable-eplb"), ("--load-format=dummy", "--load-format dummy")],
+    [
+        ("--enable-eplb", "support --enable-eplb"),
+        ("--load-format=dummy", "--load-format dummy"),
+        ('--json-model-override-args={"swiglu_limit": 3.0}', "swiglu_limit can't be overridden"),
+    ],
 )
 def test_what_we_cannot_honour_is_refused_by_name(option, cause):
     with pytest.raises(RuntimeError, match=cause), serving(cases.FIXTURES / cases.SPARSE, option):

@@ -14,6 +14,8 @@ from checkpoints import expect_from_model, quantized
 from safetensors.torch import save_file
 from tiny_models import write_gpt_oss
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.offloader import uva
+from vllm.utils import torch_utils
 
 SPARSE = cases.FIXTURES / cases.SPARSE
 TENSOR = {"ranks": 2}
@@ -145,6 +147,55 @@ def test_sleep_finds_all_our_weights_among_the_buffers():
     assert before == after
 
 
+VIEWS = []
+
+
+def _as_if_on_a_gpu():
+    """vLLM's offloader passes over parameters that are on the CPU, and has no views for them."""
+
+    class Elsewhere(torch.nn.Parameter):
+        device = torch.device("cuda")
+
+    def offload(self, module, prefix=""):
+        for own in module.parameters():
+            own.kind, own.__class__ = type(own), Elsewhere
+        original(self, module, prefix)
+        for own in module.parameters():
+            own.__class__ = own.kind
+        return module
+
+    def view(host):
+        VIEWS.append(host)
+        return host
+
+    original, uva.UVAOffloader._maybe_offload_to_cpu = (
+        uva.UVAOffloader._maybe_offload_to_cpu,
+        offload,
+    )
+    uva.get_accelerator_view_from_cpu_tensor = lambda host: host
+    torch_utils.get_accelerator_view_from_cpu_tensor = view
+
+
+def _offloaded(llm):
+    views = {own.data_ptr() for own in VIEWS}
+    return engine.log_probabilities(llm), [
+        name.split(".")[4]
+        for name, layer in engine.our_layers(llm).items()
+        if {own.data_ptr() for own in layer.storage} <= views
+    ]
+
+
+def test_the_layers_that_vllm_chooses_are_offloaded_and_give_the_same_bits():
+    options = {"cpu_offload_gb": 1, "cpu_offload_params": {"experts", "o_proj"}}
+    result = engine.run(SPARSE, job=_offloaded, before=_as_if_on_a_gpu, **options)
+    assert result == (engine.run(SPARSE), ["o_proj", "experts"])
+
+
+def test_the_experts_limit_cannot_be_overridden(tmp_path):
+    with pytest.raises(RuntimeError, match="swiglu_limit can't be overridden"):
+        engine.run(_gpt_oss(tmp_path)[0], hf_overrides={"swiglu_limit": 3.0})
+
+
 def _reload(llm):
     llm.collective_rpc("reload_weights")
 
@@ -153,6 +204,7 @@ def _reload(llm):
     ("options", "cause"),
     [
         ({"enable_lora": True}, "doesn't support LoRA on experts"),
+        ({"offload_group_size": 1}, "doesn't support offloading by prefetch"),
         ({"job": _reload}, "doesn't support reloading weights"),
         (
             {"quantization_config": {"linear": {"activation": "int8_per_channel_static"}}},

@@ -1,5 +1,6 @@
 """SGLang's linear layers and routed experts on our kernels."""
 
+import json
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from sglang.srt.distributed.utils import get_group_rank_size
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
+from sglang.srt.runtime_context import get_server_args
 
 from .. import _engines, layers, nn
 from .._native import CheckpointError
@@ -79,6 +81,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     """SGLang routes, makes ids local, adds shared experts and sums over ranks."""
 
     def __init__(self, source: Source, described: dict[str, Any]) -> None:
+        _engines.refuse_other_activation(json.loads(get_server_args().json_model_override_args))
         self._source, self._described = source, described
 
     def create_weights(self, layer: Any, **_: object) -> None:

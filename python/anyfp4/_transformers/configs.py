@@ -15,10 +15,10 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from .._boms import without_boms
+from .._engines import SHAPES_EXPERTS, override_error
 from .._native import CheckpointError
 
 SEES = re.compile(r"vis(ion|ual)|image|vqmodel|patch")
-SHAPES_EXPERTS = re.compile(r"(^|_)(act|activation|swiglu|situ|limit)(_(?!dropout)|$)")
 
 
 def read_config(folder: Path, kind: Any = AutoConfig, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -66,7 +66,7 @@ def require_same_activation(config: Any, folder: Path) -> None:
     theirs = type(ours).from_dict(stored.get("text_config") or stored).to_dict()
     for key, value in ours.to_dict().items():
         if SHAPES_EXPERTS.search(key) and value != theirs.get(key, value):
-            raise ValueError(f"{key} can't be overridden for FP4 experts: edit config.json instead")
+            raise override_error(key)
 
 
 def choose_class(config: Any, folder: Path, names: Iterable[str], trust_remote_code: bool) -> Any:

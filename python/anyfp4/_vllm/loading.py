@@ -127,6 +127,10 @@ class Stored:
         calibrated = bool(given) and bool(torch.cat(given).any(0).all())
         return self.scheme.precision if calibrated else self.scheme.precision_without_input_scale
 
+    def is_offloaded(self) -> bool:
+        codes = getattr(self._layer, self._stem + self.scheme.name_of("codes"))
+        return getattr(codes, "_vllm_is_uva_offloaded", False)
+
     def release(self) -> None:
         """The host keeps what unpacking can't give back bit for bit, and the matrix's shapes."""
         for name in self._loads:

@@ -6,6 +6,7 @@ from typing import Any
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.config.quantization import QUANT_KEY_NAMES
+from vllm.utils.platform_utils import is_uva_available
 
 from .._engines import asked_precision, most_bits
 
@@ -28,6 +29,7 @@ class Options:
     balanced: bool  # whether experts move between ranks
     dummy: bool
     sharded: bool
+    overrides: dict[str, Any]  # of the config's keys
 
 
 def unsupported(what: str) -> ValueError:
@@ -48,6 +50,7 @@ def options_for(kind: str, prefix: str) -> Options:
     # CUDA graphs outlive a move. With fewer bits, they would keep the static scales and the choice
     # of kernels that suited the rank's first experts.
     asked = [own for own in (precision, asked_precision(), balanced and "a16") if own]
+    overrides = config.model_config.hf_overrides  # For a draft model it is vLLM's own function.
     return Options(
         most_bits(asked) if asked else None,
         static_scales,
@@ -55,6 +58,7 @@ def options_for(kind: str, prefix: str) -> Options:
         balanced,
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
+        overrides=overrides if isinstance(overrides, dict) else {},
     )
 
 
@@ -76,9 +80,12 @@ def _activations(arguments: Any, kind: str) -> tuple[str | None, bool]:
 
 def _refuse_what_we_cannot_honour(config: Any) -> None:
     offload = config.offload_config
+    has_uva = is_uva_available() and not envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA
     asked = {
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
-        "CPU offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        # These two copy parameters to the GPU for each call, and packed weights aren't parameters.
+        "offloading by prefetch: use --cpu-offload-gb": offload.prefetch.offload_group_size,
+        "--cpu-offload-gb without UVA": offload.uva.cpu_offload_gb and not has_uva,
     }
     for name, wanted in asked.items():
         if wanted:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.model_executor.offloader.base import should_pin_memory
+from vllm.utils import torch_utils
 
 from .._engines import most_bits
 from .._native import CheckpointError
@@ -30,6 +32,12 @@ def save_as_loaded(method: Any) -> None:
         )
 
     method.process_weights_after_loading = remember_and_process
+
+
+def _in_host_memory(array: torch.Tensor) -> torch.Tensor:
+    """As vLLM offloads a parameter: the GPU reads it there, at an address that doesn't change."""
+    host = torch.empty_like(array, device="cpu", pin_memory=should_pin_memory()).copy_(array)
+    return torch_utils.get_accelerator_view_from_cpu_tensor(host)
 
 
 class Packing:
@@ -65,6 +73,9 @@ class Packing:
             raise first.error(str(error)) from error
         for stored in self._matrices:
             stored.release()
+        if make is not None and any(stored.is_offloaded() for stored in self._matrices):
+            packed = layer.anyfp4.layer
+            layer.anyfp4.layer = packed._on([_in_host_memory(own) for own in packed.storage])
         layer._register_state_dict_hook(self._restore)
 
     def _restore(self, _layer: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
