@@ -94,6 +94,7 @@ def test_two_ranks(tmp_path, name, options):
         ("--enable-eplb", "support --enable-eplb"),
         ("--load-format=dummy", "--load-format dummy"),
         ('--json-model-override-args={"swiglu_limit": 3.0}', "swiglu_limit can't be overridden"),
+        ('--json-model-override-args={"quantization_config": {}}', "overriding quantization_"),
     ],
 )
 def test_what_we_cannot_honour_is_refused_by_name(option, cause):

@@ -51,7 +51,7 @@ def expect_our_log_probabilities(folder, **options):
         ("qwen3-quark-nvfp4", ONE),
         ("qwen3moe-modelopt-nvfp4", ONE),
         ("qwen3moe-modelopt-nvfp4", TENSOR),
-        ("qwen3moe-modelopt-nvfp4", EXPERT),
+        ("qwen3moe-modelopt-nvfp4", EXPERT | {"enable_ep_weight_filter": True}),
         ("qwen3moe-modelopt-w4a8-mxfp4", ONE),
     ],
 )

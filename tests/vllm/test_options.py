@@ -117,6 +117,11 @@ def test_the_experts_activations_can_be_overridden(activation, variable, expecte
     assert facts == {"qkv_proj": ("a4", True), "o_proj": ("a4", True), "experts": (expected, False)}
 
 
+def test_an_overridden_declaration_decides_the_precision():
+    declared = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}}
+    assert list(engine.run(SPARSE, hf_overrides=declared)[1].values()) == 3 * ["a16"]
+
+
 def _invariance(llm):
     return [own._storage.info.batch_invariant for own in engine.our_layers(llm).values()]
 

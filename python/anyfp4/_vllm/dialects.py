@@ -28,7 +28,7 @@ from . import loader
 from .linear import Fp4LinearMethod
 from .loading import Scheme
 from .moe import Fp4MoeMethod
-from .options import loads_sharded_state, unsupported
+from .options import loads_sharded_state, overridden_keys, unsupported
 from .packing import save_as_loaded
 
 UNLISTED: dict[str, Any] = {"": {}}
@@ -90,7 +90,8 @@ class Fp4Layers:
         if isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts) and (
             scheme := self.scheme_of(layer, prefix)
         ):
-            if all("block" in own for own in described):
+            overridden = "quantization_config" in overridden_keys()
+            if all("block" in own for own in described) and not overridden:
                 # The library has seen the side file too, which vLLM's config may contradict.
                 bits = most_bits(own["precision"] for own in described)
                 scheme = replace(

@@ -58,8 +58,10 @@ class Stored:
                 if loaded_weight.itemsize != 1:
                     raise self.error(f"it is declared FP4, but its {name} is {loaded_weight.dtype}")
                 loaded_weight = loaded_weight.view(param.dtype)
-            self._loads[name] += 1
-            return load(param, loaded_weight, *args, **options)
+            result = load(param, loaded_weight, *args, **options)
+            # Of another rank's experts, vLLM may skip the codes and still bring the scales.
+            self._loads[name] += result is not False
+            return result
 
         checked.supports_moe_loading = True  # type: ignore[attr-defined]
         parameter = torch.nn.Parameter(values, requires_grad=False)

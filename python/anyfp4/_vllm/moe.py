@@ -12,7 +12,7 @@ from .._engines import activation_of, refuse_other_activation, share_of_experts
 from .._native import CheckpointError
 from . import all_to_all
 from .loading import Scheme, Stored
-from .options import options_for, unsupported
+from .options import options_for, overridden_keys, unsupported
 from .packing import Packing
 
 
@@ -53,7 +53,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         activation = _activation_of(self.moe)
         # Its models pass on a limit, but not always which formula it belongs to.
         if described.get("activation") in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
-            refuse_other_activation(options.overrides)
+            refuse_other_activation(overridden_keys())
             activation = activation_of(described)
         if activation is None:
             raise unsupported(f"the activation {self.moe.activation.value}")

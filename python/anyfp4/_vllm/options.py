@@ -29,7 +29,6 @@ class Options:
     balanced: bool  # whether experts move between ranks
     dummy: bool
     sharded: bool
-    overrides: dict[str, Any]  # of the config's keys
 
 
 def unsupported(what: str) -> ValueError:
@@ -50,7 +49,6 @@ def options_for(kind: str, prefix: str) -> Options:
     # CUDA graphs outlive a move. With fewer bits, they would keep the static scales and the choice
     # of kernels that suited the rank's first experts.
     asked = [own for own in (precision, asked_precision(), balanced and "a16") if own]
-    overrides = config.model_config.hf_overrides  # For a draft model it is vLLM's own function.
     return Options(
         most_bits(asked) if asked else None,
         static_scales,
@@ -58,13 +56,17 @@ def options_for(kind: str, prefix: str) -> Options:
         balanced,
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
-        overrides=overrides if isinstance(overrides, dict) else {},
     )
 
 
 def loads_sharded_state() -> bool:
     load_format = get_current_vllm_config().load_config.load_format
     return load_format in ("sharded_state", "runai_streamer_sharded")
+
+
+def overridden_keys() -> dict[str, Any]:
+    overrides = get_current_vllm_config().model_config.hf_overrides
+    return overrides if isinstance(overrides, dict) else {}  # A draft model has a function.
 
 
 def _activations(arguments: Any, kind: str) -> tuple[str | None, bool]:
