@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .checkpoint import Checkpoint
 from .weight import FLOATS, Weight
 
 SHAPES_EXPERTS = re.compile(r"(^|_)(act|activation|swiglu|situ|(?<!step_)limit)(_(?!dropout)|$)")
+STRAY_BIAS = "the checkpoint has a bias for it, but config.json gives it none"
 
 
 def asked_precision() -> str | None:
@@ -40,6 +42,16 @@ def refuse_other_activation(overrides: dict[str, Any]) -> None:
     for key in (*overrides, *(overrides.get("text_config") or ())):
         if SHAPES_EXPERTS.search(key):
             raise override_error(key)
+
+
+def biased_layers(checkpoint: Checkpoint) -> set[str]:
+    """Engines pass over a bias that their model has no place for, which is right only for zeros."""
+    names: set[str] = set()
+    for matrix in checkpoint.contents["matrices"]:
+        name = matrix.get("layer", matrix["name"])
+        if "bias" in matrix and name not in names and checkpoint.weight(matrix["name"]).bias.any():
+            names.add(name)
+    return names
 
 
 def whole_blocks_around(start: int, end: int, block: int) -> tuple[slice, tuple[int, int]]:

@@ -55,6 +55,8 @@ std::optional<Scheme> scheme_of_group(const Json& group) {
   };
   const Json& weights = member(group, "weights");
   if (float_bits(weights) != 4) return {};
+  require(member(weights, "symmetric") != false,
+          "FP4 weights that aren't symmetric are not supported");
   const int64_t block = whole_number(weights, "group_size", 0);
   // The producer works the strategy out if it isn't given, and only NVFP4 has blocks of 16.
   const bool nvfp4 = lower_text(weights, "strategy") == "tensor_group" || block == 16;

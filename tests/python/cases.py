@@ -124,6 +124,7 @@ DAMAGED = {
         weights_of_group(input_activations={"num_bits": "4"}),
         'num_bits must be a whole number, not "4"',
     ),
+    "zero-points": (COMPRESSED, weights_of_group(weights={"symmetric": False}), "aren't symmetric"),
     "no-bias": (DENSE, bias_all_but_one, f"the bias of {Q} is missing"),
     "no-smoothing": (AWQ, without(f"{OUT}.pre_quant_scale"), "pre_quant_scale is missing"),
     "no-experts-smoothing": (SPARSE, tensors(smooth_all_but_one), "2.down_proj.pre_quant_scale is"),

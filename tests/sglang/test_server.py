@@ -109,6 +109,13 @@ def test_what_the_library_refuses_is_refused(tmp_path):
         pass
 
 
+def test_a_bias_that_sglang_has_no_place_for_is_refused(tmp_path):
+    change = cases.tensors(lambda own: own.update({f"{cases.OUT}.bias": torch.ones(128)}))
+    folder = cases.make((cases.SPARSE, change), tmp_path / "model")
+    with pytest.raises(RuntimeError, match="has a bias"), serving(folder, "--skip-tokenizer-init"):
+        pass
+
+
 def test_a_trained_model_answers_a_chat_request(tmp_path):
     try:
         source = find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -215,6 +215,19 @@ def test_a_bias_that_only_vllm_knows_of_is_missed(tmp_path):
         engine.run(FIXTURES / cases.DENSE, hf_config_path=str(biased), kv_cache_dtype="bfloat16")
 
 
+@pytest.mark.parametrize(
+    "modules", [[cases.Q], [f"{cases.EXPERTS}.{expert}.down_proj" for expert in range(4)]]
+)
+def test_a_bias_that_vllm_has_no_place_for_must_be_zero(tmp_path, modules):
+    def biased(value):
+        more = {f"{name}.bias": torch.full((128,), value) for name in modules}
+        return edited(SPARSE, tmp_path / str(value), lambda own: own.update(more))
+
+    expect_our_log_probabilities(biased(0.0))
+    with pytest.raises(RuntimeError, match="has a bias for it, but config.json gives it none"):
+        engine.run(biased(1.0))
+
+
 def test_a_missing_16_bit_tensor_is_noticed(tmp_path):
     with pytest.raises(RuntimeError, match="not initialized.*model.norm.weight"):
         engine.run(edited(SPARSE, tmp_path, lambda own: own.pop("model.norm.weight")))

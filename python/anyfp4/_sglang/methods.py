@@ -52,6 +52,8 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
         if layer.bias is not None and layer.bias.isnan().any():
             raise self._error("its bias is missing or NaN")
         runs = list(self._source.rows_of(tags))
+        if layer.bias is None and any(name in self._source.biased for name, _ in runs):
+            raise self._error(_engines.STRAY_BIAS)
         described = [checkpoint.layers[name] for name, _ in runs]
         if other := {own["inputs"] for own in described} - {self._inputs}:
             raise self._error(f"it has {min(other)} inputs, but config.json gives {self._inputs}")

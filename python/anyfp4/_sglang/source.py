@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._engines import biased_layers
 from .._native import CheckpointError
 from .._tensors import Named, dequantized, read_tensors, require_loadable
 from ..checkpoint import Checkpoint
@@ -32,6 +33,7 @@ def _block_of(name: str) -> tuple[str | None, ...]:
 class Source:
     def __init__(self, folder: Path) -> None:
         self.folder, self.checkpoint = folder, Checkpoint(folder)
+        self.biased = biased_layers(self.checkpoint)
         self._singles: list[dict[str, Any]] = []
         self.experts: defaultdict[str, dict[tuple[int, str], str]] = defaultdict(dict)
         for own in self.checkpoint.contents["matrices"]:

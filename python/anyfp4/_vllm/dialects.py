@@ -21,7 +21,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from .. import _native
-from .._engines import asked_precision, most_bits
+from .._engines import asked_precision, biased_layers, most_bits
 from .._native import CheckpointError
 from ..checkpoint import Checkpoint
 from . import loader
@@ -66,6 +66,8 @@ class Fp4Layers:
     def learn_from(self, checkpoint: Checkpoint) -> None:
         """Ignore lists are often incomplete, and tensors aren't."""
         self._layers = dict(checkpoint.layers)
+        for name in biased_layers(checkpoint):
+            self._layers[name] = self._layers[name] | {"biased": True}
         for matrix in checkpoint.contents["matrices"]:
             if not matrix.get("linear", True):
                 self._layers[matrix["name"]] = {"format": "F32"}
@@ -101,7 +103,9 @@ class Fp4Layers:
                     precision_without_input_scale=bits,
                 )
             if not isinstance(layer, RoutedExperts):
-                return Fp4LinearMethod(scheme, layer, prefix)
+                return Fp4LinearMethod(
+                    scheme, layer, prefix, any("biased" in own for own in described)
+                )
             self.expert_tensors = self.expert_tensors | scheme.tensors
             return Fp4MoeMethod(scheme, layer, prefix, described[0])
         method = super().get_quant_method(layer, prefix)  # type: ignore[misc]

@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from .. import layers, nn
-from .._engines import whole_blocks_around
+from .._engines import STRAY_BIAS, whole_blocks_around
 from .loading import Scheme, Stored
 from .options import options_for
 from .packing import Packing
@@ -29,7 +29,8 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
     its input with zeros for the columns that are its neighbour's.
     """
 
-    def __init__(self, scheme: Scheme, layer: Any, prefix: str) -> None:
+    def __init__(self, scheme: Scheme, layer: Any, prefix: str, biased: bool) -> None:
+        self._biased = biased  # in the checkpoint
         self._stored = Stored(scheme, layer, prefix, options_for("linear", prefix))
         self._packing = Packing(self._stored)
         self._bias: torch.Tensor | None = None
@@ -76,6 +77,8 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
         self._bias = getattr(layer, "bias", None)
         if self._bias is not None:
             self._bias.data.fill_(torch.nan)
+        elif self._biased:
+            raise self._stored.error(STRAY_BIAS)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._bias is not None and self._bias.isnan().any():

@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from .. import layers, nn
-from .._engines import activation_of, refuse_other_activation, share_of_experts
+from .._engines import STRAY_BIAS, activation_of, refuse_other_activation, share_of_experts
 from .._native import CheckpointError
 from . import all_to_all
 from .loading import Scheme, Stored
@@ -50,6 +50,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._first = Stored(scheme, layer, prefix, options, "w13_")
         self._down = Stored(scheme, layer, prefix, options, "w2_")
         self._packing = Packing(self._first, self._down)
+        if "biased" in described and not self.moe.has_bias:
+            raise self._first.error(STRAY_BIAS)
         activation = _activation_of(self.moe)
         # Its models pass on a limit, but not always which formula it belongs to.
         if described.get("activation") in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
