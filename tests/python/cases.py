@@ -171,10 +171,17 @@ def replacing(name, stored):
     return tensors(change)
 
 
-def unquantize(own):
-    values = decode(own[f"{OUT}.weight"], own.pop(f"{OUT}.weight_scale"))
-    own[f"{OUT}.weight"] = values * own.pop(f"{OUT}.weight_scale_2")
-    del own[f"{OUT}.input_scale"]
+def unquantized(name):
+    def change(own):
+        values = decode(own[f"{name}.weight"], own.pop(f"{name}.weight_scale"))
+        own[f"{name}.weight"] = values * own.pop(f"{name}.weight_scale_2")
+        del own[f"{name}.input_scale"]
+
+    return tensors(change)
+
+
+def ignoring(name):
+    return lambda copy: copy.json(lambda own: own["quantization_config"]["ignore"].append(name))
 
 
 def relabelled(producer, rename):
@@ -215,11 +222,14 @@ UNUSUAL = {
     "auto-round-experts": (SPARSE, relabelled("autoround", as_auto_round), unchanged),
     "stale-copies": (SPARSE, stale_copies, unchanged),
     "uncalibrated-expert": (SPARSE, without(f"{EXPERTS}.1.up_proj.input_scale"), unchanged),
-    "unlisted-16-bit-layer": (SPARSE, tensors(unquantize), unchanged),
+    "unlisted-16-bit-layer": (SPARSE, unquantized(OUT), unchanged),
+    "16-bit-part-of-qkv": (SPARSE, unquantized(Q), unchanged),
+    "ignored-fp4-layer": (SPARSE, ignoring(OUT), unchanged),
     **{
         f"fp4-{kind}": (SPARSE, replacing(name, True), replacing(name, False))
         for kind, name in (
             ("embedding", "model.embed_tokens"),
+            ("head", "lm_head"),
             ("router", "model.layers.0.mlp.gate"),
         )
     },

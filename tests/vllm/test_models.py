@@ -190,9 +190,15 @@ def test_the_streamer_refuses_what_the_library_does(tmp_path):
         engine.run(cases.make(case, tmp_path / "model"), load_format="runai_streamer")
 
 
-def test_experts_take_the_librarys_activation(tmp_path):
-    """vLLM is shown the plain config, so only the plugin can know of the limit."""
-    keys = {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [0.05]}
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [0.05]},
+        {"hidden_act": "gelu_pytorch_tanh"},
+    ],
+)
+def test_experts_take_the_librarys_activation(tmp_path, keys):
+    """vLLM is shown the plain config, so only the plugin can know of it."""
     folder = cases.make((cases.SPARSE, cases.config(**keys)), tmp_path / "model")
     model = anyfp4.from_pretrained(SPARSE, "cpu", dtype=torch.float32)
     experts = anyfp4.Checkpoint(folder).moe(cases.EXPERTS, device="cpu")
@@ -201,6 +207,12 @@ def test_experts_take_the_librarys_activation(tmp_path):
     expect_from_model(model, rows)
     with pytest.raises(AssertionError):
         expect_from_pretrained(SPARSE, rows)
+
+
+def test_experts_that_the_config_ignores_are_refused(tmp_path):
+    folder = cases.make((cases.SPARSE, cases.ignoring(cases.EXPERTS)), tmp_path / "model")
+    with pytest.raises(RuntimeError, match="experts: it is FP4, but the config says that it isn't"):
+        engine.run(folder)
 
 
 def test_a_layer_with_no_input_scale_is_weight_only(tmp_path):

@@ -55,6 +55,7 @@ class Fp4Layers:
     section: dict[str, Any]  # the checkpoint's quantization_config
     _layers: dict[str, dict[str, Any]] | None = None  # its own, where it is a folder
     expert_tensors: dict[str, str] = {}  # noqa: RUF012
+    expanded: frozenset[str] = frozenset()  # FP4 matrices that the loader must bring as floats
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         name = self._stored_names(layer, prefix)[0]
@@ -65,7 +66,7 @@ class Fp4Layers:
 
     def learn_from(self, checkpoint: Checkpoint) -> None:
         """Ignore lists are often incomplete, and tensors aren't."""
-        self._layers = dict(checkpoint.layers)
+        self._layers, self.expanded = dict(checkpoint.layers), frozenset()
         for name in biased_layers(checkpoint):
             self._layers[name] = self._layers[name] | {"biased": True}
         for matrix in checkpoint.contents["matrices"]:
@@ -87,11 +88,16 @@ class Fp4Layers:
         known = self._layers or {}
         names = [prefix] if prefix in known else self._stored_names(layer, prefix)
         described = [known.get(name, {}) for name in names]
-        if all(own.get("format") in UNQUANTIZED for own in described):
+        fp4 = {own["name"] for own in described if "block" in own}
+        floats = sum(own.get("format") in UNQUANTIZED for own in described)
+        has_weights = isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts)
+        scheme = self.scheme_of(layer, prefix) if has_weights and floats < len(names) else None
+        if len(fp4) + floats == len(names) and (floats or not scheme):
+            if fp4 and isinstance(layer, RoutedExperts):
+                raise CheckpointError(f"{prefix}: it is FP4, but the config says that it isn't")
+            self.expanded |= fp4
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-        if isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts) and (
-            scheme := self.scheme_of(layer, prefix)
-        ):
+        if scheme:
             overridden = "quantization_config" in overridden_keys()
             if all("block" in own for own in described) and not overridden:
                 # The library has seen the side file too, which vLLM's config may contradict.

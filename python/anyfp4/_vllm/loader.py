@@ -3,6 +3,7 @@
 Opening it refuses whatever the library refuses. Most tensors then pass through untouched.
 """
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -75,11 +76,14 @@ class _Checked:
     ) -> Named:
         def is_unusual(own: dict[str, Any]) -> bool:
             if "expert" not in own:
-                return not own["linear"]
+                return not own["linear"] or own["name"] in self._config.expanded
             usual = "{layer}.{expert}.{projection}.".format(**own)
             return not stacks and not own["tensor"].startswith(usual)
 
         unusual = [own for own in checkpoint.contents["matrices"] if is_unusual(own)]
+        if expanded := self._config.expanded:
+            message = "Expanding %d FP4 matrices, such as %s: undeclared, or fused with 16-bit ones"
+            logging.getLogger("vllm.anyfp4").warning(message, len(expanded), min(expanded))
         replaced = tuple({own.get("layer", own["name"]) + "." for own in unusual})
         others = {name for names in checkpoint.contents["files"].values() for name in names}
 

@@ -53,8 +53,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if "biased" in described and not self.moe.has_bias:
             raise self._first.error(STRAY_BIAS)
         activation = _activation_of(self.moe)
-        # Its models pass on a limit, but not always which formula it belongs to.
-        if described.get("activation") in ("gpt_oss", "swiglu_clamped", "swiglu_step"):
+        # Many of its models assume SiLU, or pass on a limit but not the formula that it belongs to.
+        if described.get("activation", "swiglu") != "swiglu":
             refuse_other_activation(overridden_keys())
             activation = activation_of(described)
         if activation is None:
