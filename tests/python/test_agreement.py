@@ -36,7 +36,8 @@ def test_an_unusual_checkpoint_is_the_usual_model(name, device, tmp_path):
     fixture, _, usual = cases.UNUSUAL[name]
     folder = cases.make(cases.UNUSUAL[name], tmp_path / "model")
     plain = dequantize(cases.make((fixture, usual), tmp_path / "usual"), tmp_path / "plain")
-    expect_dequantized_logits(folder, plain, device, dequantized=name.startswith("fp4-"))
+    expanded = name in ("fp4-embedding", "fp4-router")
+    expect_dequantized_logits(folder, plain, device, dequantized=expanded)
     layers = anyfp4.Checkpoint(folder).layers
     assert layers[cases.EXPERTS] == anyfp4.Checkpoint(FIXTURES / fixture).layers[cases.EXPERTS]
     for command in COMMANDS:

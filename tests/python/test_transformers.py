@@ -125,12 +125,26 @@ def test_each_dialect_is_saved_as_it_was_read(folder, tmp_path):
     expect_saved_as_read(folder, tmp_path)
 
 
-# Stale copies aren't saved, and the other case's FP32 layer is saved in the model's dtype.
+# Stale copies aren't saved, and the other cases' FP32 layers are saved in the model's dtype.
 @pytest.mark.parametrize(
-    "name", sorted({*cases.UNUSUAL} - {"stale-copies", "unlisted-16-bit-layer"})
+    "name",
+    sorted({*cases.UNUSUAL} - {"stale-copies", "unlisted-16-bit-layer", "16-bit-part-of-qkv"}),
 )
 def test_unusual_checkpoints_are_saved_as_they_were_read(name, tmp_path):
     expect_saved_as_read(cases.make(cases.UNUSUAL[name], tmp_path / "model"), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("config", "side"),
+    [
+        ({"group_size": 32, "exclude_modules": [cases.OUT]}, {"quant_algo": "NVFP4"}),
+        ({}, {"quant_algo": None, "exclude_modules": [cases.OUT]}),
+    ],
+)
+def test_of_two_declarations_the_one_that_was_read_is_saved(config, side, editable, tmp_path):
+    both = editable(cases.SPARSE).json(lambda own: own["quantization_config"].update(config))
+    both.json(lambda own: own.update(quantization=side), "hf_quant_config.json")
+    expect_saved_as_read(both.folder, tmp_path / "out")
 
 
 def test_gpt_oss_is_saved_in_its_own_dialect(tiny, tmp_path, takeover):

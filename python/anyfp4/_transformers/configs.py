@@ -19,6 +19,7 @@ from .._engines import SHAPES_EXPERTS, override_error
 from .._native import CheckpointError
 
 SEES = re.compile(r"vis(ion|ual)|image|vqmodel|patch")
+MODELOPT_KEYS = ("exclude_modules", "group_size", "has_zero_point", "quantized_layers")
 
 
 def read_config(folder: Path, kind: Any = AutoConfig, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -53,7 +54,11 @@ def declaration_of(config: Any, folder: Path) -> dict[str, Any] | None:
         declared = declared.to_dict()  # type: ignore[union-attr]
     if (side := folder / "hf_quant_config.json").exists():
         section = json.loads(side.read_text("utf-8-sig")).get("quantization") or {}
-        return {"quant_method": "modelopt", **(declared or {}), **section}
+        if section.get("quant_algo") is not None:
+            # The library then reads nothing of config.json's, where engines look for `ignore`.
+            rest = {key: own for key, own in (declared or {}).items() if key not in MODELOPT_KEYS}
+            ignore = section.get("exclude_modules") or []
+            return {"quant_method": "modelopt", **rest, "ignore": ignore, **section}
     return declared
 
 
