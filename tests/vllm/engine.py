@@ -56,6 +56,7 @@ for module, name in (
     ("qwen3_moe", "Qwen3MoeForCausalLM"),
     ("gpt_oss", "GptOssForCausalLM"),
     ("gpt2", "GPT2LMHeadModel"),
+    ("exaone_moe", "ExaoneMoeForCausalLM"),
     ("llama", "LlamaForCausalLM"),
     ("llama4", "Llama4ForCausalLM"),
     ("nemotron_h", "NemotronHForCausalLM"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anyfp4
 import anyfp4.nn
+import architectures
 import cases
 import engine
 import pytest
@@ -82,6 +83,20 @@ def test_gpt_oss(tmp_path, ranks):
     ours = quantized(tmp_path, "gpt-oss", "mxfp4", num_key_value_heads=2)
     folder = write_gpt_oss(tmp_path / "official", tmp_path / "plain", ours)
     expect_our_log_probabilities(folder, **ranks)
+
+
+@pytest.mark.parametrize(
+    ("format", "ranks"), [("nvfp4", TENSOR), ("nvfp4", EXPERT), ("mxfp4", ONE)]
+)
+def test_gpt_oss_in_dialects_that_vllms_model_lacks(tmp_path, format, ranks):
+    folder = quantized(tmp_path, "gpt-oss", format, num_key_value_heads=2)
+    expect_our_log_probabilities(folder, **ranks)
+
+
+def test_a_head_that_vllm_leaves_unnamed(tmp_path):
+    architectures.build("exaone_moe").save_pretrained(tmp_path / "plain")
+    subprocess.run([PROGRAM, "quantize", tmp_path / "plain", tmp_path / "fp4"], check=True)
+    expect_our_log_probabilities(tmp_path / "fp4")
 
 
 @dense_ranks

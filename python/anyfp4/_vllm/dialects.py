@@ -85,6 +85,8 @@ class Fp4Layers:
         return [parent + dot + own for own in self.packed_modules_mapping.get(last, [last])]
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, ParallelLMHead):
+            prefix = prefix or "lm_head"  # Some of vLLM's models leave it unnamed.
         known = self._layers or {}
         names = [prefix] if prefix in known else self._stored_names(layer, prefix)
         described = [known.get(name, {}) for name in names]

@@ -18,6 +18,8 @@ from ..checkpoint import Checkpoint
 from .linear import Fp4LinearMethod
 
 LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor")
+EXPERT = "{layer}.{expert}.{projection}."
+SHARDS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def _stale_names(folder: Path, files: dict[str, list[str]]) -> set[str]:
@@ -28,14 +30,19 @@ def _stale_names(folder: Path, files: dict[str, list[str]]) -> set[str]:
     return stale
 
 
-def _own_tensors(checkpoint: Checkpoint, matrix: dict[str, Any], config: Any) -> Named:
-    """An expert's matrix as tensors of its own, which is how all of vLLM's models take it."""
-    name = "{layer}.{expert}.{projection}".format(**matrix)
+def _own_tensors(checkpoint: Checkpoint, matrix: dict[str, Any], roles: dict[str, str]) -> Named:
+    """An expert's matrix as tensors of its own, which is how most of vLLM's models take it."""
     weight = checkpoint.weight(matrix["name"])
-    for part, role in config.expert_tensors.items():
+    for part, role in roles.items():
         if (values := getattr(weight, role)) is not None:
-            own = values if role in ("codes", "scales") else values[0]
-            yield f"{name}.{part}", torch.tensor(own)
+            yield part, torch.tensor(values if role in ("codes", "scales") else values[0])
+
+
+def _fill_expert(layer: Any, matrix: dict[str, Any], tensors: Named) -> None:
+    shard = SHARDS.get(matrix["projection"], matrix["projection"])
+    for part, values in tensors:
+        parameter = getattr(layer, ("w2_" if shard == "w2" else "w13_") + part)
+        parameter.weight_loader(parameter, values, matrix["name"], shard, matrix["expert"])
 
 
 class _Checked:
@@ -62,9 +69,8 @@ class _Checked:
             for module in model.modules():
                 if isinstance(getattr(module, "quant_method", None), Fp4LinearMethod):
                     module.quant_method.expect_bias(module)
-            # Its model takes the stacks as they are.
-            stacks = model_config.hf_config.model_type == "gpt_oss"
-            weights = self._corrected(self._checkpoint, weights, stacks)
+            gpt_oss = model if model_config.hf_config.model_type == "gpt_oss" else None
+            weights = self._corrected(self._checkpoint, weights, gpt_oss)
             if model_config.hf_config.model_type == "gpt2":
                 # Its model turns each matrix round, as 16-bit checkpoints need.
                 turned = {own["tensor"] for own in self._checkpoint.contents["matrices"]}
@@ -72,13 +78,16 @@ class _Checked:
         yield from weights
 
     def _corrected(
-        self, checkpoint: Checkpoint, weights: Iterable[tuple[str, torch.Tensor]], stacks: bool
+        self, checkpoint: Checkpoint, weights: Iterable[tuple[str, torch.Tensor]], gpt_oss: Any
     ) -> Named:
+        """vLLM's `gpt_oss` takes two dialects' experts as they are, and we fill in the others'."""
+
         def is_unusual(own: dict[str, Any]) -> bool:
             if "expert" not in own:
                 return not own["linear"] or own["name"] in self._config.expanded
-            usual = "{layer}.{expert}.{projection}.".format(**own)
-            return not stacks and not own["tensor"].startswith(usual)
+            if gpt_oss is not None:
+                return checkpoint.dialect not in ("gpt-oss", "quark")
+            return not own["tensor"].startswith(EXPERT.format(**own))
 
         unusual = [own for own in checkpoint.contents["matrices"] if is_unusual(own)]
         if expanded := self._config.expanded:
@@ -95,11 +104,17 @@ class _Checked:
         yield from (own for own in weights if own[0] not in stale and is_wanted(own[0]))
         fresh = {file: sorted(filter(is_wanted, stale & {*own})) for file, own in files.items()}
         yield from read_tensors(self._folder, fresh)
+        roles = self._config.expert_tensors
+        modules = {} if gpt_oss is None else dict(gpt_oss.named_modules())
         for matrix in unusual:
-            if "expert" in matrix:
-                yield from _own_tensors(checkpoint, matrix, self._config)
-            else:
+            if "expert" not in matrix:
                 yield from dequantized(checkpoint, matrix)
+            elif gpt_oss is None:
+                for part, values in _own_tensors(checkpoint, matrix, roles):
+                    yield EXPERT.format(**matrix) + part, values
+            elif matrix["layer"] in modules:  # or else it is another pipeline stage's
+                tensors = _own_tensors(checkpoint, matrix, roles | {"bias": "bias"})
+                _fill_expert(modules[matrix["layer"]].routed_experts, matrix, tensors)
 
 
 class Loader(_Checked, DefaultModelLoader):  # type: ignore[misc]

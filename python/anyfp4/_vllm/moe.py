@@ -110,7 +110,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 return False
             target = target[expert]
             if shard_id != "w2" and self.moe.is_act_and_mul:
-                target = target.tensor_split(2)[shard_id == "w3"]
+                target = target[self._parts(len(target))[shard_id == "w3"]]
             if axis is not None and tensor.numel() > 1:
                 size, whole = tensor.shape[axis], self.moe.intermediate_size
                 tensor = tensor.narrow(
@@ -138,14 +138,16 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             raise unsupported(f"expert load balancing for {self._first.prefix}, {cause}")
         layer.get_expert_weights = lambda: list(experts.storage)
 
-    def _make(self, layer: Any, **options: Any) -> nn.MoE:
+    def _parts(self, rows: int) -> list[slice]:
+        """Where gate and up are among the first matrix's."""
         if not self.moe.is_act_and_mul:
-            parts = [slice(None)]
-        elif self.moe.activation.value == "swigluoai":
-            parts = [slice(0, None, 2), slice(1, None, 2)]
-        else:
-            parts = [slice(self._width), slice(self._width, None)]
-        biased = self.moe.has_bias
+            return [slice(None)]
+        if self.moe.activation.value == "swigluoai":
+            return [slice(0, None, 2), slice(1, None, 2)]
+        return [slice(rows // 2), slice(rows // 2, None)]
+
+    def _make(self, layer: Any, **options: Any) -> nn.MoE:
+        parts, biased = self._parts(2 * self._width), self.moe.has_bias
         *gate, up = (self._first.weight(rows, part, biased) for part, rows in enumerate(parts))
         experts = layers.MoE(
             gate[0] if gate else None,
