@@ -98,8 +98,10 @@ int run(int argc, char** argv) {
   tune_command
       .add_option("--time-limit", tune_options.seconds, "Seconds for each kernel (default: 30)")
       ->check(CLI::Range(0.001, 86400.0).description(""));
-  tune_command.add_flag("--layers,!--no-layers", tune_options.layers,
-                        "Also time four models' MoE layers (default: on a GPU)");
+  // add_flag() would set the optional to false when neither is given.
+  tune_command.add_flag_function(
+      "--layers,!--no-layers", [&](int64_t count) { tune_options.layers = count > 0; },
+      "Also time four models' MoE layers (default: on a GPU)");
   tune_command.add_flag("--json", tune_options.json, "Print JSON");
 
   SupportOptions support_options;
