@@ -30,12 +30,13 @@ def test_no_linear_layer_is_biased_by_a_hundredth(gpu, format, columns):
     torch.manual_seed(0)
     x = torch.randn(TOKENS, columns).abs().to(gpu, torch.bfloat16)
     precisions = {}
-    for excess in (0, 448, min(1024, columns), columns, -columns):
+    # Chance adds about 2 x columns / excess to the lean, which must stay under 500 for FP8.
+    for excess in (0, 400, min(1024, columns), columns, -columns):
         weight, values = leaning(format, excess, 4096, columns)
         layer = anyfp4.Linear(weight, "a8", gpu)
         assert abs(bias_of(layer(x), x.double() @ values.to(gpu).T)) < 0.01, excess
         precisions[excess] = layer.plan(TOKENS).precision
-    assert precisions[448] == precisions[0]
+    assert precisions[400] == precisions[0]
 
 
 @pytest.mark.parametrize("excess", [0, 160, 400, 2048])
