@@ -31,19 +31,26 @@ using WeightFields = std::tuple<std::string, int64_t, int64_t, int64_t, int32_t,
 using OptionFields = std::tuple<Text, Text, Text, size_t, bool>;
 using MoeFields = std::tuple<std::string, float, float, float, float, float, bool>;
 using RowFields = std::tuple<Address, int64_t>;
-using RoutingFields = std::tuple<int64_t, Address, int32_t, Address, int32_t, Address, int64_t>;
 using RouteFields =
     std::tuple<std::string, int64_t, int32_t, int32_t, Address, int64_t, int32_t, std::string, bool,
                float, Address, Address, Address, int32_t, int32_t, Address, Address, Address>;
+using RoutingFields = std::tuple<int64_t, Address, int32_t, Address, int32_t, Address, int64_t,
+                                 Address, int32_t, std::optional<RouteFields>>;
+using MlpFields = std::tuple<std::optional<WeightFields>, WeightFields, WeightFields>;
 
 const char* c_text(const Text& text) { return text ? text->c_str() : nullptr; }
+
+template <typename T>
+const T* pointer_to(const std::optional<T>& value) {
+  return value ? &*value : nullptr;
+}
 
 template <typename T = void>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Each of these two results points into its argument.
+// Each of these results points into its argument.
 Weight to_weight(const WeightFields& fields) {
   const auto& [format, experts, rows, columns, block, high_nibble_first, codes, scales,
                global_scale, input_scale, input_scale_fp8, pre_quant_scale, bias, strides] = fields;
@@ -74,6 +81,43 @@ MoeOptions to_moe_options(const MoeFields& fields) {
            options.routed_scale, options.weights_on_input) = fields;
   options.activation = std::get<0>(fields).c_str();
   return options;
+}
+
+struct Mlp {
+  explicit Mlp(const MlpFields& fields)
+      : up(to_weight(std::get<1>(fields))), down(to_weight(std::get<2>(fields))) {
+    if (const auto& given = std::get<0>(fields)) gate = to_weight(*given);
+  }
+
+  std::optional<Weight> gate;
+  Weight up;
+  Weight down;
+};
+
+RouteCall to_route_call(const RouteFields& fields) {
+  const auto& [device, tokens, experts, top_k, logits, stride, dtype, scoring, normalize, scale,
+               logit_bias, correction_bias, expert_scale, groups, top_groups, ids, weights,
+               stream] = fields;
+  RouteCall call;
+  call.device = device.c_str();
+  call.tokens = tokens;
+  call.experts = experts;
+  call.top_k = top_k;
+  call.logits = at(logits);
+  call.logits_stride = stride;
+  call.logits_dtype = dtype;
+  call.scoring = scoring.c_str();
+  call.no_normalize = normalize ? 0 : 1;
+  call.scale = scale;
+  call.logit_bias = at<float>(logit_bias);
+  call.correction_bias = at<float>(correction_bias);
+  call.expert_scale = at<float>(expert_scale);
+  call.groups = groups;
+  call.top_groups = top_groups;
+  call.expert_ids = at<int32_t>(ids);
+  call.expert_weights = at<float>(weights);
+  call.stream = at(stream);
+  return call;
 }
 
 // Calls `make` with the options, and without the GIL. `allocate` is None, or a function of a
@@ -123,13 +167,28 @@ Layer make_linear(const std::vector<WeightFields>& parts, const OptionFields& op
                     [&](const auto& own) { return Layer::linear(weights, own); });
 }
 
-Layer make_moe(const std::optional<WeightFields>& gate, const WeightFields& up,
-               const WeightFields& down, const MoeFields& moe, const OptionFields& options,
-               nb::handle allocate) {
-  const Weight gate_weight = gate ? to_weight(*gate) : Weight();
+Layer make_activated(const std::optional<WeightFields>& gate, const WeightFields& up,
+                     const MoeFields& activation, const OptionFields& options,
+                     nb::handle allocate) {
+  const auto gate_weight = gate ? std::optional(to_weight(*gate)) : std::nullopt;
   return make_layer(options, allocate, [&](const auto& own) {
-    return Layer::moe(gate ? &gate_weight : nullptr, to_weight(up), to_weight(down),
-                      to_moe_options(moe), own);
+    return Layer::activated(pointer_to(gate_weight), to_weight(up), to_moe_options(activation),
+                            own);
+  });
+}
+
+Layer make_moe(const MlpFields& routed_fields, const std::optional<MlpFields>& shared_fields,
+               const MoeFields& moe_fields, const OptionFields& options, nb::handle allocate) {
+  const Mlp routed(routed_fields);
+  const std::optional<Mlp> shared(shared_fields);
+  MoeOptions moe = to_moe_options(moe_fields);
+  if (shared) {
+    moe.shared_gate = pointer_to(shared->gate);
+    moe.shared_up = &shared->up;
+    moe.shared_down = &shared->down;
+  }
+  return make_layer(options, allocate, [&](const auto& own) {
+    return Layer::moe(pointer_to(routed.gate), routed.up, routed.down, moe, own);
   });
 }
 
@@ -171,7 +230,7 @@ auto layer_info(const Layer& layer) {
   const LayerInfo info = layer.info();
   return std::tuple(info.device, info.precision, info.layout, info.inputs, info.outputs,
                     info.experts, info.packed_bytes, info.workspace_limit, info.weight_count,
-                    info.batch_invariant != 0);
+                    info.batch_invariant != 0, info.activates != 0, info.shared_rows);
 }
 
 MoeFields moe_options(const Layer& layer) {
@@ -210,7 +269,9 @@ void unpack(const Layer& layer, size_t index, const std::array<Address, 7>& addr
 
 void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFields out,
          RowFields workspace, const RoutingFields& routing, Address stream, const Text& kernel) {
-  const auto& [top_k, ids, ids_dtype, weights, weights_dtype, map, map_size] = routing;
+  const auto& [top_k, ids, ids_dtype, weights, weights_dtype, map, map_size, shared_weights,
+               shared_weights_dtype, route_fields] = routing;
+  const auto router = route_fields ? std::optional(to_route_call(*route_fields)) : std::nullopt;
   Call call;
   call.tokens = tokens;
   call.dtype = dtype;
@@ -227,35 +288,12 @@ void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFiel
   call.weights_dtype = weights_dtype;
   call.expert_map = at<int32_t>(map);
   call.expert_map_size = map_size;
+  call.shared_weights = at(shared_weights);
+  call.shared_weights_dtype = shared_weights_dtype;
+  call.route = pointer_to(router);
   call.stream = at(stream);
   call.kernel = c_text(kernel);
   layer.run(call);
-}
-
-void route_logits(const RouteFields& fields) {
-  const auto& [device, tokens, experts, top_k, logits, stride, dtype, scoring, normalize, scale,
-               logit_bias, correction_bias, expert_scale, groups, top_groups, ids, weights,
-               stream] = fields;
-  RouteCall call;
-  call.device = device.c_str();
-  call.tokens = tokens;
-  call.experts = experts;
-  call.top_k = top_k;
-  call.logits = at(logits);
-  call.logits_stride = stride;
-  call.logits_dtype = dtype;
-  call.scoring = scoring.c_str();
-  call.no_normalize = normalize ? 0 : 1;
-  call.scale = scale;
-  call.logit_bias = at<float>(logit_bias);
-  call.correction_bias = at<float>(correction_bias);
-  call.expert_scale = at<float>(expert_scale);
-  call.groups = groups;
-  call.top_groups = top_groups;
-  call.expert_ids = at<int32_t>(ids);
-  call.expert_weights = at<float>(weights);
-  call.stream = at(stream);
-  route(call);
 }
 
 std::string plan_layer(const Layer& layer, int64_t tokens, int64_t top_k, int32_t dtype,
@@ -326,8 +364,10 @@ void bind(nb::module_& module) {
       .def("moe", load_moe, any, any, allocate);
 
   module.def("linear", make_linear, any, any, allocate);
-  module.def("moe", make_moe, nb::arg().none(), any, any, any, any, allocate);
-  module.def("route", route_logits, unlocked);
+  module.def("activated", make_activated, nb::arg().none(), any, any, any, allocate);
+  module.def("moe", make_moe, any, nb::arg().none(), any, any, allocate);
+  module.def(
+      "route", [](const RouteFields& fields) { route(to_route_call(fields)); }, unlocked);
   module.def("describe_declaration", describe_declaration);
   module.def("list_tensors",
              [](const std::filesystem::path& folder) { return list_tensors(folder); });

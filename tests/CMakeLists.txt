@@ -15,6 +15,7 @@ add_executable(anyfp4_tests
   formats_test.cpp
   fp8_test.cpp
   full_size_test.cpp
+  fusion_test.cpp
   hopper_test.cpp
   in_place_test.cpp
   invariance_test.cpp

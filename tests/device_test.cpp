@@ -65,10 +65,7 @@ std::vector<std::string_view> DeviceTest::kernels(Layout layout, Precision preci
     if (traits_of(kernel).serves == (moe ? Serves::kLinearOnly : Serves::kMoeOnly)) continue;
     if (!takes_batch(kernel, tokens, top_k)) continue;
     // The CPU's one kernel is the planner's choice.
-    const bool rounds_more =
-        precision == Precision::kA8 && kernel.family->arithmetic(kernel, precision) !=
-                                           kernel.family->arithmetic(kernel, Precision::kA16);
-    if (on_gpu() && (kernel.precision() == precision || rounds_more) &&
+    if (on_gpu() && kernel.precision() == precision &&
         device_refusal(kernel, layout, backend().device()) == nullptr) {
       names.emplace_back(kernel.name);
     }
@@ -80,8 +77,8 @@ void DeviceTest::for_each_kernel(const LayerSpec& spec, const Inputs& inputs,
                                  const Visitor& visit) {
   for (const Precision precision : {Precision::kA16, Precision::kA8, Precision::kA4}) {
     for (const Layout layout : layouts()) {
-      const std::vector names =
-          kernels(layout, precision, spec.down.has_value(), inputs.tokens, inputs.top_k);
+      const std::vector names = kernels(layout, precision, spec.down.has_value(), inputs.tokens,
+                                        inputs.top_k + spec.shared_pieces());
       if (names.empty()) continue;
       LayerSpec allowing = spec;
       allowing.precision = std::max(spec.precision, precision);

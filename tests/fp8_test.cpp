@@ -158,12 +158,12 @@ TEST_P(DeviceTest, ExactlySummableLayers) {
 }
 
 // The two experts return 513 and 512, which BF16 can't tell apart.
-TEST_P(DeviceTest, ExpertsOutputsAreRoundedOnlyWhereFewerBitsAreAllowed) {
+TEST_P(DeviceTest, ExpertsOutputsAreRoundedOnlyWhereThePlanSaysSo) {
   const LayerSpec spec = tagged(513);
   const Inputs inputs = repeat(spec, {.ids = {512, 511}, .weights = {1, -1}}, 9, Dtype::kBf16);
   for_each_kernel(spec, inputs, [](const Layer& layer, const Trial& trial) {
-    const bool exact = layer.problem(9, 2, Dtype::kBf16).precision == Precision::kA16;
-    expect_values(run(layer, trial), 32, Dtype::kBf16, {exact ? 1.0 : 0.0});
+    const bool rounded = has_bf16_partials(layer.plan(trial.call()).arithmetic, Dtype::kBf16);
+    expect_values(run(layer, trial), 32, Dtype::kBf16, {rounded ? 0.0 : 1.0});
   });
 }
 

@@ -171,15 +171,15 @@ TEST(Planner, H5EveryOtherKernelHasAReason) {
 }
 
 TEST(Planner, SaysWhereExpertsOutputsAreRounded) {
-  Problem problem = moe(2880, 2880, 128, 4, 128);
-  for (const auto& [allowed, dtype, rounded] : {std::tuple{Precision::kA16, Dtype::kBf16, false},
-                                                {Precision::kA8, Dtype::kFp16, false},
-                                                {Precision::kA8, Dtype::kBf16, true}}) {
-    problem.precision = allowed;
+  for (const auto& [tokens, dtype, rounded] : {std::tuple{1, Dtype::kBf16, false},
+                                               {4096, Dtype::kFp16, false},
+                                               {4096, Dtype::kBf16, true}}) {
+    Problem problem = moe(2880, 2880, 128, 4, tokens);
     problem.dtype = dtype;
-    const Report plan = explain(problem, describe_gpu(90, ANYFP4_ALL_IMAGES));
-    EXPECT_EQ(plan["precision"], "a16");
-    EXPECT_EQ(testing::Value(plan["notes"].dump(), HasSubstr("rounded to BF16")), rounded);
+    for (const int gpu : {80, 90}) {
+      const Report plan = explain(problem, describe_gpu(gpu, ANYFP4_ALL_IMAGES));
+      EXPECT_EQ(testing::Value(plan["notes"].dump(), HasSubstr("rounded to BF16")), rounded);
+    }
   }
 }
 

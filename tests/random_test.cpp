@@ -16,14 +16,24 @@ class Case {
   Case(int seed, const std::vector<Dtype>& dtypes) : engine_(seed), random_(seed) {
     const WeightShape& format = kFormats[seed / 2 % 3];
     const int64_t columns = format.block * up_to(160);
+    const auto activation = static_cast<ActivationKind>(seed / 6 % 7);
     if (seed % 2 == 0) {
       spec = random_.linear(sized(format, up_to(1500), columns), one_in(2));
-      if (one_in(2)) spec.parts.push_back(random_.weight(sized(format, up_to(100), columns)));
+      if (one_in(4)) {
+        spec.activates = true;
+        spec.moe.activation = Activation::of(activation);
+        if (spec.gated()) spec.parts.push_back(random_.weight(spec.parts[0].shape, 1, one_in(2)));
+      } else if (one_in(2)) {
+        spec.parts.push_back(random_.weight(sized(format, up_to(100), columns)));
+      }
     } else {
       const WeightShape up = sized(format, format.block * up_to(12), columns);
       const int64_t experts = up_to(40);
-      spec = random_.moe(up, experts, static_cast<ActivationKind>(seed / 6 % 7), one_in(2));
+      spec = random_.moe(up, experts, activation, one_in(2));
       spec.moe.weights_on_input = one_in(4);
+      if (one_in(4))
+        random_.add_shared(spec,
+                           format.block * up_to(3.0 * static_cast<double>(up.rows / format.block)));
     }
     if (one_in(3)) vary_scales();
     draw_inputs(dtypes[engine_() % dtypes.size()]);
@@ -66,6 +76,7 @@ class Case {
     const int64_t tokens = std::min(up_to(400), std::max<int64_t>(40'000'000 / products, 20));
     inputs = random_inputs(random_, spec, tokens, top_k, dtype, spread);
     if (one_in(2)) inputs.ids_dtype = Dtype::kInt64;
+    if (!spec.shared.empty() && one_in(2)) inputs.shared_weights = random_.gaussian(tokens);
     if (!one_in(3)) return;
     for (int64_t& id : inputs.ids) id = one_in(4) ? -1 : id;
   }

@@ -44,19 +44,25 @@ TEST(Schedule, AnExpertsTilesCoverItAndAreNearlyEqual) {
 
 // Otherwise a block could wait for ever.
 TEST(Schedule, EveryJobComesOnceAndAfterItsInputs) {
-  for (uint32_t index = 0; index < 4 * 4 * 4 * 5 * 24; ++index) {
-    const uint32_t group = 1 + index / 16 % 4;
-    const hopper_experts::JobOrder order{
-        {1 + index % 4, index / 4 % 4}, group, group + index / 64 % 5};
-    const uint32_t tiles = index / 320;
+  for (uint32_t index = 0; index < 3 * 4 * 4 * 4 * 9 * 16; ++index) {
+    uint32_t rest = index;
+    const auto draw = [&](uint32_t count) { return std::exchange(rest, rest / count) % count; };
+    hopper_experts::JobOrder order{{1 + draw(4), draw(3), draw(4)}, 1 + draw(4)};
+    for (size_t i = 0; i < 2; ++i) {
+      order.lags[i] = (order.parts[i + 1] > 0 ? order.group : 0) + 2 * draw(3);
+    }
+    const uint32_t tiles = draw(16);
     std::set<std::array<uint32_t, 3>> seen;
-    std::vector<uint32_t> finished(tiles);
+    std::vector<std::array<uint32_t, 3>> finished(tiles);
+    std::array<hopper_experts::JobOrder::Run, 5> blocks{};
     for (uint32_t ticket = 0; ticket < order.jobs(tiles); ++ticket) {
-      const auto [gemm, tile, row_block] = order.place(ticket, tiles);
-      ASSERT_TRUE(tile < tiles && row_block < order.row_blocks.at(gemm)) << index;
-      ASSERT_TRUE(seen.insert({static_cast<uint32_t>(gemm), tile, row_block}).second) << index;
-      if (gemm == 0) ++finished[tile];
-      ASSERT_TRUE(gemm == 0 || finished[tile] == order.row_blocks[0]) << index;
+      const auto [phase, tile, part] = order.place(ticket, tiles, blocks[ticket * ticket / 7 % 5]);
+      ASSERT_TRUE(tile < tiles && part < order.parts.at(phase)) << index;
+      ASSERT_TRUE(seen.insert({static_cast<uint32_t>(phase), tile, part}).second) << index;
+      ++finished[tile][phase];
+      for (int before = 0; before < phase; ++before) {
+        ASSERT_EQ(finished[tile][before], order.parts[before]) << index;
+      }
     }
   }
 }

@@ -111,8 +111,13 @@ typedef struct anyfp4_moe_options {
   float limit;
   float beta;
   float linear_beta;
-  float routed_scale;       /* multiplies the layer's output; 0 means 1 */
+  float routed_scale;       /* multiplies the routed experts' sum; 0 means 1 */
   int32_t weights_on_input; /* nonzero: router weights multiply the experts' input (Llama-4) */
+  /* For anyfp4_moe_create(): a shared expert, whose output is added for every token, without
+   * routed_scale. It has the routed experts' format and activation, and any width. */
+  const anyfp4_weight* shared_gate;
+  const anyfp4_weight* shared_up;
+  const anyfp4_weight* shared_down;
 } anyfp4_moe_options;
 
 /* Packs `count` weights, fused along N, on the target device, and waits until that is done.
@@ -120,6 +125,13 @@ typedef struct anyfp4_moe_options {
 ANYFP4_API anyfp4_status anyfp4_linear_create(const anyfp4_weight* const* weights, size_t count,
                                               const anyfp4_layer_options* options,
                                               anyfp4_layer** layer);
+
+/* Likewise for the first half of an MLP: activation(gate x, up x). `gate` is NULL for an ungated
+ * one. `activation` may set only the activation and its constants, and NULL means "swiglu". */
+ANYFP4_API anyfp4_status anyfp4_activated_create(const anyfp4_weight* gate, const anyfp4_weight* up,
+                                                 const anyfp4_moe_options* activation,
+                                                 const anyfp4_layer_options* options,
+                                                 anyfp4_layer** layer);
 
 /* Likewise for experts. `gate` is NULL for an ungated activation. */
 ANYFP4_API anyfp4_status anyfp4_moe_create(const anyfp4_weight* gate, const anyfp4_weight* up,
@@ -173,11 +185,15 @@ typedef struct anyfp4_layer_info {
   size_t storage_count; /* this and the next are 0 for a layer that reads in place */
   size_t weight_count;  /* a linear layer's parts, or an MoE's gate (if it has one), up and down */
   int64_t batch_invariant;
+  int64_t activates; /* nonzero for a layer from anyfp4_activated_create() */
+  /* The rows of storage that a shared expert takes, after those of `experts`. If there is one, its
+   * weights follow the routed ones, and weight_count is twice as large. */
+  int64_t shared_rows;
 } anyfp4_layer_info;
 
 ANYFP4_API anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info* info);
 
-/* Options that would make the same MoE again. */
+/* Options that would make the same MoE, or activated layer, again, but for a shared expert. */
 ANYFP4_API anyfp4_status anyfp4_layer_get_moe_options(const anyfp4_layer* layer,
                                                       anyfp4_moe_options* options);
 
@@ -244,6 +260,8 @@ ANYFP4_API anyfp4_status anyfp4_layer_unpack(const anyfp4_layer* layer, size_t i
 
 /* ---- Running layers ---- */
 
+typedef struct anyfp4_route_call anyfp4_route_call;
+
 /* Every array is on the layer's device. On a GPU, `x`, its rows and `workspace` must start at
  * multiples of 16 bytes. `out` and `workspace` must not overlap each other or any input. */
 typedef struct anyfp4_call {
@@ -272,6 +290,14 @@ typedef struct anyfp4_call {
   /* Layers that read in place only. */
   const anyfp4_in_place_weight* weight;      /* a linear layer's, or the experts' gate and up */
   const anyfp4_in_place_weight* down_weight; /* an MoE's */
+
+  /* NULL, or routing that the call does first, in the same launches where it can. It then gives
+   * top_k, and its outputs stand for expert_ids and expert_weights. It has a logit for each entry
+   * of the expert map, if there is one. Its device, tokens, stream and launch are the call's. */
+  const anyfp4_route_call* route;
+  const void*
+      shared_weights; /* NULL for ones, or [tokens]: multiplies the shared expert's output */
+  int64_t shared_weights_dtype;
 } anyfp4_call;
 
 /* Enough workspace for any call with at most these tokens and top_k, on any kernel. It needs no
@@ -293,7 +319,7 @@ ANYFP4_API anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyf
  * score + correction_bias are chosen, best first; the lower id wins a tie, and NaNs come last.
  * A weight is score / (the sum of the chosen scores) x scale x expert_scale.
  * Every array is on `device`, and the outputs must not overlap each other or any input. */
-typedef struct anyfp4_route_call {
+struct anyfp4_route_call {
   size_t size;
   const char* device;  /* as for a layer */
   const char* scoring; /* "softmax" (the default), "sigmoid" or "sqrt_softplus" */
@@ -316,7 +342,7 @@ typedef struct anyfp4_route_call {
   int32_t* expert_ids;          /* [tokens, top_k] */
   float* expert_weights;        /* [tokens, top_k] */
   void* stream;                 /* a cudaStream_t; unused on the CPU */
-} anyfp4_route_call;
+};
 
 /* Allocates nothing. On a GPU it enqueues one kernel, so it can be captured in a graph. */
 ANYFP4_API anyfp4_status anyfp4_route(const anyfp4_route_call* call);

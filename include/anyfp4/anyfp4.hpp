@@ -68,7 +68,13 @@ class Layer {
                                                   pointers.size(), &options));
   }
 
-  // `gate` is null for an ungated activation.
+  // In these two, `gate` is null for an ungated activation.
+  static Layer activated(const Weight* gate, const Weight& up, const MoeOptions& activation = {},
+                         const LayerOptions& options = {}) {
+    return Layer(detail::result_of<anyfp4_layer*>(anyfp4_activated_create, gate, &up, &activation,
+                                                  &options));
+  }
+
   static Layer moe(const Weight* gate, const Weight& up, const Weight& down,
                    const MoeOptions& moe_options = {}, const LayerOptions& options = {}) {
     return Layer(detail::result_of<anyfp4_layer*>(anyfp4_moe_create, gate, &up, &down, &moe_options,

@@ -65,7 +65,6 @@ class Moe final : public Operation {
   void run(int64_t tokens, const Buffers& buffers) const override {
     auto* workspace = static_cast<uint8_t*>(buffers.workspace);
     RouteCall router = router_;
-    router.tokens = tokens;
     router.logits = buffers.inputs[kLogits];
     (mode_ == kSoftmax           ? router.logit_bias
      : mode_ == kSigmoidInGroups ? router.correction_bias
@@ -73,17 +72,12 @@ class Moe final : public Operation {
         static_cast<const float*>(buffers.inputs[kRouterVector]);
     router.expert_ids = reinterpret_cast<int32_t*>(workspace);
     router.expert_weights = reinterpret_cast<float*>(workspace + choice_bytes(tokens));
-    router.stream = buffers.stream;
-    route(router);
 
     const InPlaceWeight up = weight_at(buffers.inputs + kUp);
     const InPlaceWeight down = weight_at(buffers.inputs + kDown);
     Call call = call_of(tokens, buffers);
     call.workspace = workspace + 2 * choice_bytes(tokens);
-    call.expert_ids = router.expert_ids;
-    call.expert_weights = router.expert_weights;
-    call.ids_dtype = ANYFP4_INT32;
-    call.weights_dtype = ANYFP4_FP32;
+    call.route = &router;
     call.weight = &up;
     call.down_weight = &down;
     layer().run(call);

@@ -27,6 +27,12 @@ class WeightView(NamedTuple):
     strides: tuple[int, int, int, int]  # of the codes' experts and rows, and then of the scales'
 
 
+class MlpView(NamedTuple):
+    gate: WeightView | None
+    up: WeightView
+    down: WeightView
+
+
 class WeightInfo(NamedTuple):
     format: str
     rows: int
@@ -50,6 +56,8 @@ class LayerInfo(NamedTuple):
     workspace_limit: int
     weight_count: int
     batch_invariant: bool
+    activates: bool
+    shared_rows: int
 
 
 class LayerOptions(NamedTuple):
@@ -66,18 +74,8 @@ class MoeOptions(NamedTuple):
     limit: float
     beta: float
     linear_beta: float
-    routed_scale: float
-    weights_on_input: bool
-
-
-class Routing(NamedTuple):
-    top_k: int = 1
-    ids: int = 0
-    ids_dtype: int = 0
-    weights: int = 0
-    weights_dtype: int = 0
-    expert_map: int = 0
-    expert_map_size: int = 0
+    routed_scale: float = 0.0
+    weights_on_input: bool = False
 
 
 class RouteCall(NamedTuple):
@@ -101,6 +99,19 @@ class RouteCall(NamedTuple):
     stream: int
 
 
+class Routing(NamedTuple):
+    top_k: int = 1
+    ids: int = 0
+    ids_dtype: int = 0
+    weights: int = 0
+    weights_dtype: int = 0
+    expert_map: int = 0
+    expert_map_size: int = 0
+    shared_weights: int = 0
+    shared_weights_dtype: int = 0
+    route: RouteCall | None = None
+
+
 def require_text(name: str, value: object) -> None:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
@@ -111,6 +122,12 @@ def nonzero(name: str, value: float) -> float:
     if np.float32(value) == 0:
         raise ValueError(f"{name} must not be zero")
     return float(value)
+
+
+def moe_options(activation: str, weights_on_input: bool, **numbers: float | None) -> MoeOptions:
+    require_text("activation", activation)
+    given = {name: 0.0 if own is None else nonzero(name, own) for name, own in numbers.items()}
+    return MoeOptions(activation, weights_on_input=bool(weights_on_input), **given)
 
 
 def layer_options(

@@ -55,6 +55,11 @@ def _activate(gate: Any, up: torch.Tensor, options: dict[str, Any]) -> torch.Ten
     return gate * (options["alpha"] * gate).sigmoid() * (up + 1 if kind == "gpt_oss" else up)
 
 
+def _project(weight: Weight, x: torch.Tensor, expert: int = 0, rows: slice = slice(None)) -> Any:
+    y = functional.linear(x, expand(weight, x.dtype, expert, rows)).float()
+    return y if weight.bias is None else y + y.new_tensor(weight.bias[expert, rows])
+
+
 def _run_expert(
     weights: dict[str, Weight],
     options: dict[str, Any],
@@ -62,22 +67,40 @@ def _run_expert(
     x: torch.Tensor,
     shares: torch.Tensor,
 ) -> torch.Tensor:
-    def project(name: str, inputs: torch.Tensor) -> torch.Tensor:
-        weight = weights[name]
-        y = functional.linear(inputs.to(x.dtype), expand(weight, x.dtype, expert)).float()
-        return y if weight.bias is None else y + y.new_tensor(weight.bias[expert])
-
     on_input = options.get("weights_on_input", False)
-    inputs = x * shares[:, None] if on_input else x
-    gate = project("gate", inputs) if "gate" in weights else None
-    y = project("down", _activate(gate, project("up", inputs), options))
+    inputs = (x * shares[:, None]).to(x.dtype) if on_input else x
+    gate = _project(weights["gate"], inputs, expert) if "gate" in weights else None
+    hidden = _activate(gate, _project(weights["up"], inputs, expert), options)
+    y = _project(weights["down"], hidden.to(x.dtype), expert)
     return (y if on_input else y * shares[:, None]) * options.get("routed_scale", 1)
+
+
+def _through_expert(
+    weights: dict[str, Weight],
+    options: dict[str, Any],
+    expert: int,
+    x: torch.Tensor,
+    shares: torch.Tensor,
+    grad: torch.Tensor,
+) -> Any:
+    inputs = x.detach().requires_grad_(), shares.detach().float().requires_grad_()
+    with torch.enable_grad():
+        y = _run_expert(weights, options, expert, *inputs)
+    return torch.autograd.grad(y, inputs, grad.float())
+
+
+def _slices(weight: Weight) -> list[slice]:
+    rows, columns = weight.shape
+    step = max(_MOST_EXPANDED // columns, 1)
+    return [slice(first, first + step) for first in range(0, rows, step)]
 
 
 class ThroughLinear(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Any], layer: layers.Linear, x: torch.Tensor) -> Any:
         ctx.layer = layer
+        if layer._storage.info.activates:
+            ctx.save_for_backward(x)
         return run(x)
 
     @staticmethod
@@ -85,17 +108,24 @@ class ThroughLinear(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         layer, parts = ctx.layer, ctx.layer.unpack()
         total = grad.new_zeros(*grad.shape[:-1], layer.inputs, dtype=torch.float32)
-        step = max(_MOST_EXPANDED // layer.inputs, 1)
-        for part, own in zip(parts, grad.split([own.shape[0] for own in parts], -1), strict=True):
-            for first in range(0, part.shape[0], step):
-                rows = slice(first, first + step)
-                total += own[..., rows] @ expand(part, grad.dtype, rows=rows)
+        if layer._storage.info.activates:
+            x, options = ctx.saved_tensors[0].detach().requires_grad_(), layer._options()
+            for rows in _slices(parts[0]):
+                with torch.enable_grad():
+                    projected = [_project(part, x, rows=rows) for part in parts]
+                    y = _activate(projected[0], projected[-1], options)
+                total += torch.autograd.grad(y, x, grad[..., rows].float())[0]
+        else:
+            widths = [part.shape[0] for part in parts]
+            for part, own in zip(parts, grad.split(widths, -1), strict=True):
+                for rows in _slices(part):
+                    total += own[..., rows] @ expand(part, grad.dtype, rows=rows)
         return None, None, total.to(grad.dtype)
 
 
 class ThroughMoE(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], layer: layers.MoE, *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, run: Callable[..., Any], layer: layers.MoE, *inputs: Any) -> Any:
         ctx.layer = layer
         ctx.save_for_backward(*inputs)
         return run(*inputs)
@@ -103,7 +133,7 @@ class ThroughMoE(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        layer, given = ctx.layer, ctx.saved_tensors
+        layer, (*given, shared_weights) = ctx.layer, ctx.saved_tensors
         weights, options = layer.unpack(), layer._options()
         x, ids, shares, grad = (own.detach().reshape(-1, own.shape[-1]) for own in (*given, grad))
         if table := options["expert_map"]:
@@ -112,9 +142,15 @@ class ThroughMoE(torch.autograd.Function):  # type: ignore[misc]
         to_x, to_shares = (torch.zeros_like(own, dtype=torch.float32) for own in (x, shares))
         for expert in ids[(ids >= 0) & (ids < layer.experts)].unique().tolist():
             tokens, slots = (ids == expert).nonzero(as_tuple=True)
-            inputs = x[tokens].requires_grad_(), shares[tokens, slots].float().requires_grad_()
-            with torch.enable_grad():
-                y = _run_expert(weights, options, expert, *inputs)
-            own_x, to_shares[tokens, slots] = torch.autograd.grad(y, inputs, grad[tokens].float())
+            own_x, to_shares[tokens, slots] = _through_expert(
+                weights, options, expert, x[tokens], shares[tokens, slots], grad[tokens]
+            )
             to_x.index_add_(0, tokens, own_x.float())
-        return None, None, to_x.view_as(given[0]), None, to_shares.view_as(given[2])
+        to_shared = None
+        if "shared" in weights:
+            plain = options | {"weights_on_input": False, "routed_scale": 1}
+            factors = x.new_ones(len(x)) if shared_weights is None else shared_weights.reshape(-1)
+            own_x, to_factors = _through_expert(weights["shared"], plain, 0, x, factors, grad)
+            to_x += own_x
+            to_shared = None if shared_weights is None else to_factors.view_as(shared_weights)
+        return None, None, to_x.view_as(given[0]), None, to_shares.view_as(given[2]), to_shared

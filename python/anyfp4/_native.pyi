@@ -1,14 +1,14 @@
 from os import PathLike
 from typing import Any
 
-from ._arguments import Allocate, LayerOptions, MoeOptions, RouteCall, Routing, WeightView
+from ._arguments import Allocate, LayerOptions, MlpView, MoeOptions, RouteCall, Routing, WeightView
 
 version: str
 
 class CheckpointError(Exception): ...
 
 class Layer:
-    def info(self) -> tuple[str, str, str, int, int, int, int, int, int, bool]: ...
+    def info(self) -> tuple[str, str, str, int, int, int, int, int, int, bool, bool, int]: ...
     def moe_options(self) -> tuple[str, float, float, float, float, float, bool]: ...
     def weight_info(
         self, index: int, /
@@ -45,10 +45,17 @@ class Checkpoint:
 def linear(
     parts: list[WeightView], options: LayerOptions, allocate: Allocate | None, /
 ) -> Layer: ...
-def moe(
+def activated(
     gate: WeightView | None,
     up: WeightView,
-    down: WeightView,
+    activation: MoeOptions,
+    options: LayerOptions,
+    allocate: Allocate | None,
+    /,
+) -> Layer: ...
+def moe(
+    routed: MlpView,
+    shared: MlpView | None,
     moe_options: MoeOptions,
     options: LayerOptions,
     allocate: Allocate | None,

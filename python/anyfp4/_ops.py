@@ -62,8 +62,9 @@ def _packed_moe(
     storage: list[torch.Tensor],
     form: str,
     expert_map: torch.Tensor | None,
+    shared_weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    return layer_on(storage, form)._route(x, ids, weights, expert_map)
+    return layer_on(storage, form)._route(x, ids, weights, expert_map, shared_weights)
 
 
 def _fake_linear(x: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -87,7 +88,12 @@ def _define(name: str, arguments: str, run: Any, fake: Any) -> None:
 _ROUTED = "Tensor x, Tensor expert_ids, Tensor expert_weights"
 _PACKED = "Tensor[] storage, str form"
 _define("packed_linear", f"Tensor x, {_PACKED}, int outputs", _packed_linear, _fake_linear)
-_define("packed_moe", f"{_ROUTED}, {_PACKED}, Tensor? expert_map", _packed_moe, _fake_moe)
+_define(
+    "packed_moe",
+    f"{_ROUTED}, {_PACKED}, Tensor? expert_map, Tensor? shared_weights=None",
+    _packed_moe,
+    _fake_moe,
+)
 
 # These name a layer by its module's `handle`.
 _define(

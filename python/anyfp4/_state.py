@@ -8,6 +8,9 @@ from .weight import FLOATS, Weight
 
 
 def _names(layer: Any, count: int) -> list[str]:
+    if layer._storage.info.shared_rows:
+        names = ["gate", "up", "down"][-count // 2 :]
+        return names + [f"shared.{name}" for name in names]
     if layer.experts:
         return ["gate", "up", "down"][-count:]
     return [f"parts.{index}" for index in range(count)]
@@ -31,15 +34,15 @@ def tensors_of(layer: Any) -> dict[str, torch.Tensor]:
         for field in FLOATS:
             if (values := getattr(weight, field)) is not None:
                 own = torch.tensor(values)
-                tensors[f"{name}.{field}"] = own if layer.experts else own[0]
+                tensors[f"{name}.{field}"] = own if len(weight.shape) == 3 else own[0]
     return tensors
 
 
 def weights_of(layer: Any, tensors: dict[str, torch.Tensor]) -> list[Weight]:
     """Like those of `layer`, but for their values."""
     infos, weights = layer._storage.weight_infos(), []
-    for name, info in zip(_names(layer, len(infos)), infos, strict=True):
-        rows = (layer.experts, info.rows) if layer.experts else (info.rows,)
+    for index, (name, info) in enumerate(zip(_names(layer, len(infos)), infos, strict=True)):
+        rows = (*layer._storage.experts_of(index), info.rows)
         codes, scales = f"{name}.codes", f"{name}.{info.format}_scales"
         for key, columns in ((codes, info.columns // 2), (scales, info.columns // info.block)):
             if (found := tensors[key].shape) != (*rows, columns):

@@ -116,11 +116,16 @@ class Storage:
         native = self.native()
         return [WeightInfo(*native.weight_info(i)) for i in range(self.info.weight_count)]
 
+    def experts_of(self, index: int) -> tuple[int, ...]:
+        """A weight's leading dimension, which a linear layer's and a shared expert's lack."""
+        is_shared = self.info.shared_rows > 0 and 2 * index >= self.info.weight_count
+        return (self.info.experts,) if self.info.experts and not is_shared else ()
+
     def unpack(self, device: str) -> list[Weight]:
         return [self._unpack(i, info, device) for i, info in enumerate(self.weight_infos())]
 
     def _unpack(self, index: int, info: WeightInfo, device: str) -> Weight:
-        experts = (self.info.experts,) if self.info.experts else ()
+        experts = self.experts_of(index)
         # The CPU's unpacking can't write to a GPU.
         where = device if device == self.info.device else "cpu"
         codes = empty_bytes(where, *experts, info.rows, info.columns // 2)
@@ -143,7 +148,7 @@ class Storage:
         return [self._fill(i, info, 0, 0) for i, info in enumerate(self.weight_infos())]
 
     def _fill(self, index: int, info: WeightInfo, codes: int, scales: int) -> dict[str, Any]:
-        experts = (self.info.experts,) if self.info.experts else ()
+        experts = self.experts_of(index)
         floats = {
             name: np.empty((*experts, *shape), np.float32) if present else None
             for name, shape, present in (

@@ -145,7 +145,7 @@ class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
         self.layer.refresh()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run_with_gradients(self, through: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    def _run_with_gradients(self, through: Any, *inputs: torch.Tensor | None) -> torch.Tensor:
         return through.apply(self._run, self.layer, *inputs)
 
 
@@ -179,14 +179,22 @@ class MoE(_Module[layers.MoE]):
         self.num_experts = layer.experts
 
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        shared_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        inputs = hidden_states, top_k_index, top_k_weights
-        if (hidden_states.requires_grad or top_k_weights.requires_grad) and torch.is_grad_enabled():
+        inputs = hidden_states, top_k_index, top_k_weights, shared_weights
+        if torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in inputs):
             return self._run_with_gradients(_gradients.ThroughMoE, *inputs)
         return self._run(*inputs)
 
-    def _run(self, *inputs: torch.Tensor) -> torch.Tensor:
-        if self._can_skip_op(inputs[0]):
-            return self._layer._route(*inputs, self._buffers["expert_map"])  # type: ignore
-        return torch.ops.anyfp4.packed_moe(*inputs, self._storage(), self._form, self.expert_map)
+    def _run(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shared: torch.Tensor | None
+    ) -> torch.Tensor:
+        if self._can_skip_op(x):
+            table = self._buffers["expert_map"]
+            return self._layer._route(x, ids, weights, table, shared)  # type: ignore[union-attr]
+        packed = self._storage(), self._form, self.expert_map
+        return torch.ops.anyfp4.packed_moe(x, ids, weights, *packed, shared)

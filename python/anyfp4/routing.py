@@ -1,6 +1,7 @@
 """From a router's logits to the ids and weights that an MoE layer takes."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,42 @@ def route(
     best add up to most. A weight is the score, over the chosen scores' sum if `normalize`, times
     `scale` and `expert_scale`. The three arrays are [E], and are read in place if they are FP32.
     """
+    prepared = prepare(
+        logits,
+        top_k,
+        scoring,
+        normalize=normalize,
+        scale=scale,
+        logit_bias=logit_bias,
+        correction_bias=correction_bias,
+        expert_scale=expert_scale,
+        groups=groups,
+        top_groups=top_groups,
+    )
+    _native.route(prepared.call)
+    return prepared.ids, prepared.weights
+
+
+class Prepared(NamedTuple):
+    call: RouteCall
+    ids: Array
+    weights: Array
+    inputs: list[Array | None]  # that the call points into
+
+
+def prepare(
+    logits: Array,
+    top_k: int,
+    scoring: str,
+    *,
+    normalize: bool = True,
+    scale: float = 1.0,
+    logit_bias: Array | None = None,
+    correction_bias: Array | None = None,
+    expert_scale: Array | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+) -> Prepared:
     _arrays.require_array("logits", logits)
     dtype = _arrays.dtype_code("logits", logits, FLOAT_DTYPES)
     if logits.ndim == 0:
@@ -53,29 +90,27 @@ def route(
     ids = _arrays.empty_like(logits, shape, "int32")
     weights = _arrays.empty_like(logits, shape, "float32")
     addresses = [0 if vector is None else _arrays.address(vector) for vector in vectors]
-    _native.route(
-        RouteCall(
-            _arrays.device_of(logits),
-            math.prod(shape[:-1]),
-            experts,
-            top_k,
-            _arrays.address(logits),
-            stride,
-            dtype,
-            scoring,
-            bool(normalize),
-            scale,
-            addresses[0],
-            addresses[1],
-            addresses[2],
-            groups,
-            top_groups,
-            _arrays.address(ids),
-            _arrays.address(weights),
-            _arrays.current_stream(logits),
-        )
+    call = RouteCall(
+        _arrays.device_of(logits),
+        math.prod(shape[:-1]),
+        experts,
+        top_k,
+        _arrays.address(logits),
+        stride,
+        dtype,
+        scoring,
+        bool(normalize),
+        scale,
+        addresses[0],
+        addresses[1],
+        addresses[2],
+        groups,
+        top_groups,
+        _arrays.address(ids),
+        _arrays.address(weights),
+        _arrays.current_stream(logits),
     )
-    return ids, weights
+    return Prepared(call, ids, weights, [logits, *vectors])
 
 
 def _per_expert(name: str, vector: Array | None, logits: Array) -> Array | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from . import _arrays
-from ._arguments import WeightView
+from ._arguments import MlpView, WeightView
 from ._arrays import Array
 
 SCALE_DTYPES = {"nvfp4": "float8_e4m3fn", "mxfp4": "float8_e8m0fnu"}
@@ -128,6 +128,13 @@ class Loan:
             smoothing,
             bias,
             codes[1:] + scales[1:],
+        )
+
+    def mlp(self, prefix: str, gate: Weight | None, up: Weight, down: Weight) -> MlpView:
+        return MlpView(
+            None if gate is None else self.view(f"{prefix}gate", gate),
+            self.view(f"{prefix}up", up),
+            self.view(f"{prefix}down", down),
         )
 
     def _lend(self, array: Array) -> tuple[int, int, int]:

@@ -101,13 +101,24 @@ anyfp4_status anyfp4_linear_create(const anyfp4_weight* const* weights, size_t c
   });
 }
 
+anyfp4_status anyfp4_activated_create(const anyfp4_weight* gate, const anyfp4_weight* up,
+                                      const anyfp4_moe_options* activation,
+                                      const anyfp4_layer_options* options, anyfp4_layer** layer) {
+  return creating(layer, "layer", [&] {
+    require(to_shared(activation).empty(), "a shared expert is for MoE layers");
+    return make_layer(
+        {.parts = to_gate_and_up(gate, up), .moe = to_moe_options(activation), .activates = true},
+        options);
+  });
+}
+
 anyfp4_status anyfp4_moe_create(const anyfp4_weight* gate, const anyfp4_weight* up,
                                 const anyfp4_weight* down, const anyfp4_moe_options* moe_options,
                                 const anyfp4_layer_options* options, anyfp4_layer** layer) {
   return creating(layer, "layer", [&] {
     LayerSpec spec{.down = to_weight(down, "down"), .moe = to_moe_options(moe_options)};
-    if (gate != nullptr) spec.parts.push_back(to_weight(gate, "gate"));
-    spec.parts.push_back(to_weight(up, "up"));
+    spec.parts = to_gate_and_up(gate, up);
+    spec.shared = to_shared(moe_options);
     return make_layer(std::move(spec), options);
   });
 }
@@ -119,6 +130,7 @@ anyfp4_status anyfp4_in_place_create(const anyfp4_in_place_shape* shape,
     const auto sizes = read_struct(non_null(shape, "shape"), "anyfp4_in_place_shape");
     const auto given = read_struct(options, "anyfp4_layer_options");
     require(given.layout == nullptr, "weights that are read in place have only one layout");
+    require(to_shared(moe_options).empty(), "weights in place can't have a shared expert");
     const InPlaceSpec spec{
         .inputs = sizes.inputs,
         .outputs = sizes.outputs,
@@ -145,19 +157,22 @@ anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info
                   .layout = name_of(problem.layout),
                   .inputs = own.inputs(),
                   .outputs = own.outputs(),
-                  .experts = problem.experts,
+                  .experts = problem.experts - problem.shared,
                   .packed_bytes = own.packed_bytes(),
                   .workspace_limit = own.workspace_limit(),
                   .storage_count = own.storage().arrays().size(),
                   .weight_count = own.storage().parts().size(),
-                  .batch_invariant = problem.batch_invariant ? 1 : 0});
+                  .batch_invariant = problem.batch_invariant ? 1 : 0,
+                  .activates = problem.activates ? 1 : 0,
+                  .shared_rows = problem.shared});
   });
 }
 
 anyfp4_status anyfp4_layer_get_moe_options(const anyfp4_layer* layer, anyfp4_moe_options* options) {
   return guarded([&] {
     const Layer& own = non_null(layer, "layer")->layer;
-    require(own.problem(0, 1, Dtype::kBf16).is_moe(), "this is not an MoE layer");
+    const Problem problem = own.problem(0, 1, Dtype::kBf16);
+    require(problem.is_moe() || problem.activates, "this is not an MoE layer, or an activated one");
     write_struct(options, "anyfp4_moe_options", from_moe_options(own.moe_options()));
   });
 }
@@ -188,7 +203,7 @@ anyfp4_status anyfp4_layer_get_weight_info(const anyfp4_layer* layer, size_t ind
     const Extras extras = own.extras_of(index);
     write_struct(info, "anyfp4_weight_info",
                  {.format = name_of(part.shape.format),
-                  .experts = own.rows(),
+                  .experts = own.experts_of(part),
                   .rows = part.shape.rows,
                   .columns = part.shape.columns,
                   .block = part.shape.block,
@@ -243,24 +258,7 @@ anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyfp4_call* ca
 anyfp4_status anyfp4_route(const anyfp4_route_call* call) {
   return guarded([&] {
     const anyfp4_route_call given = read_struct(non_null(call, "call"), "anyfp4_route_call");
-    const int groups = given.groups != 0 ? given.groups : 1;
-    route({.logits = given.logits,
-           .stride = given.logits_stride,
-           .dtype = to_dtype(given.logits_dtype),
-           .tokens = given.tokens,
-           .experts = given.experts,
-           .top_k = given.top_k,
-           .scoring = parse_optional<Scoring>("scoring", given.scoring).value_or(Scoring::kSoftmax),
-           .normalize = given.no_normalize == 0,
-           .scale = given.scale != 0 ? given.scale : 1,
-           .logit_bias = given.logit_bias,
-           .correction_bias = given.correction_bias,
-           .expert_scale = given.expert_scale,
-           .groups = groups,
-           .top_groups = given.top_groups != 0 ? given.top_groups : groups,
-           .ids = given.expert_ids,
-           .weights = given.expert_weights},
-          find_backend(text_or_empty(given.device)),
+    route(to_route(given), find_backend(text_or_empty(given.device)),
           {given.stream, given.no_dependent_launch == 0});
   });
 }

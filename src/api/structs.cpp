@@ -16,7 +16,7 @@ std::optional<InPlaceWeight> to_in_place_weight(const anyfp4_in_place_weight* po
 
 }  // namespace
 
-Dtype to_dtype(int32_t value) {
+Dtype to_dtype(int64_t value) {
   require(value >= ANYFP4_BF16 && value <= ANYFP4_INT64, "unknown dtype {}", value);
   return static_cast<Dtype>(value);
 }
@@ -69,6 +69,24 @@ Weight to_weight(const anyfp4_weight* pointer, const std::string& name) {
                               .bias = vector(given.bias, shape.rows)});
   }
   return weight;
+}
+
+std::vector<Weight> to_gate_and_up(const anyfp4_weight* gate, const anyfp4_weight* up,
+                                   const std::string& prefix) {
+  std::vector<Weight> parts;
+  if (gate != nullptr) parts.push_back(to_weight(gate, prefix + "gate"));
+  parts.push_back(to_weight(up, prefix + "up"));
+  return parts;
+}
+
+std::vector<Weight> to_shared(const anyfp4_moe_options* pointer) {
+  const anyfp4_moe_options given = read_struct(pointer, "anyfp4_moe_options");
+  if (given.shared_gate == nullptr && given.shared_up == nullptr && given.shared_down == nullptr) {
+    return {};
+  }
+  std::vector<Weight> parts = to_gate_and_up(given.shared_gate, given.shared_up, "shared ");
+  parts.push_back(to_weight(given.shared_down, "shared down"));
+  return parts;
 }
 
 anyfp4_weight view_of(const Weight& weight) {
@@ -143,8 +161,38 @@ Allocator to_allocator(const anyfp4_layer_options& options, const Backend& backe
   };
 }
 
+RouteStep to_route(const anyfp4_route_call& given) {
+  const int groups = given.groups != 0 ? given.groups : 1;
+  return {.logits = given.logits,
+          .stride = given.logits_stride,
+          .dtype = to_dtype(given.logits_dtype),
+          .tokens = given.tokens,
+          .experts = given.experts,
+          .top_k = given.top_k,
+          .scoring = parse_optional<Scoring>("scoring", given.scoring).value_or(Scoring::kSoftmax),
+          .normalize = given.no_normalize == 0,
+          .scale = given.scale != 0 ? given.scale : 1,
+          .logit_bias = given.logit_bias,
+          .correction_bias = given.correction_bias,
+          .expert_scale = given.expert_scale,
+          .groups = groups,
+          .top_groups = given.top_groups != 0 ? given.top_groups : groups,
+          .ids = given.expert_ids,
+          .weights = given.expert_weights};
+}
+
 Call to_call(const anyfp4_call* pointer) {
-  const anyfp4_call given = read_struct(non_null(pointer, "call"), "anyfp4_call");
+  anyfp4_call given = read_struct(non_null(pointer, "call"), "anyfp4_call");
+  std::optional<RouteStep> route;
+  if (given.route != nullptr) {
+    route = to_route(read_struct(given.route, "anyfp4_route_call"));
+    route->tokens = given.tokens;
+    given.top_k = route->top_k;
+    given.expert_ids = route->ids;
+    given.expert_weights = route->weights;
+    given.ids_dtype = ANYFP4_INT32;
+    given.weights_dtype = ANYFP4_FP32;
+  }
   require(given.top_k >= 0 && given.top_k <= kMaxDimension, "top_k must be 1 to {}, not {}",
           kMaxDimension, given.top_k);
   return {.tokens = given.tokens,
@@ -159,13 +207,16 @@ Call to_call(const anyfp4_call* pointer) {
                       .expert_map_size = given.expert_map_size,
                       .ids_dtype = to_dtype(given.ids_dtype),
                       .weights_dtype = to_dtype(given.weights_dtype),
-                      .top_k = static_cast<int>(given.top_k)},
+                      .top_k = static_cast<int>(given.top_k),
+                      .shared_weights_dtype = to_dtype(given.shared_weights_dtype),
+                      .shared_weights = given.shared_weights},
           .workspace = given.workspace,
           .workspace_bytes = given.workspace_bytes,
           .queue = {given.stream, given.no_dependent_launch == 0},
           .kernel = text_or_empty(given.kernel),
           .weight = to_in_place_weight(given.weight),
-          .down_weight = to_in_place_weight(given.down_weight)};
+          .down_weight = to_in_place_weight(given.down_weight),
+          .route = route};
 }
 
 }  // namespace anyfp4::core

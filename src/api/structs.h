@@ -49,12 +49,16 @@ std::optional<Enum> parse_optional(const char* what, const char* text) {
   return parse<Enum>(what, text);
 }
 
-Dtype to_dtype(int32_t value);
+Dtype to_dtype(int64_t value);
 Weight to_weight(const anyfp4_weight* pointer, const std::string& name);
+std::vector<Weight> to_gate_and_up(const anyfp4_weight* gate, const anyfp4_weight* up,
+                                   const std::string& prefix = "");
+std::vector<Weight> to_shared(const anyfp4_moe_options* pointer);
 anyfp4_weight view_of(const Weight& weight);  // of its one matrix
 MoeOptions to_moe_options(const anyfp4_moe_options* pointer);
 anyfp4_moe_options from_moe_options(const MoeOptions& options);
 Allocator to_allocator(const anyfp4_layer_options& options, const Backend& backend);
+RouteStep to_route(const anyfp4_route_call& given);
 Call to_call(const anyfp4_call* pointer);
 
 }  // namespace anyfp4::core

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "cuda/block_router.h"
 #include "cuda/entry_points.h"
 #include "cuda/query.h"
 #include "cuda/staging.h"
@@ -34,6 +35,7 @@ class GpuBackend final : public Backend {
     has_dependent_launch_ = attributes_of(sort_entry()).ptxVersion >= 90;
     // That loads a kernel, and these passes belong to no one family.
     attributes_of(count_entry());
+    attributes_of(block_route_entry());
     attributes_of(route_entry(Dtype::kFp32));
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
       attributes_of(route_entry(dtype));
@@ -78,9 +80,14 @@ class GpuBackend final : public Backend {
   }
 
   void route(const RouteStep& step, const Queue& queue) const override {
-    Stream(*this, queue)
-        .launch(route_entry(step.dtype), step, ceil_div(step.tokens, kRouteTokens),
-                dim3(32, kRouteTokens));
+    const Stream stream(*this, queue);
+    // A block is done sooner than a warp, but does more work. So only one wave of them pays.
+    if (block_can_route(step) && step.tokens <= 2 * device_.sm_count) {
+      const int warps = std::clamp(ceil_div(step.experts, 32), 4, kMostRouteWarps);
+      return stream.launch(block_route_entry(), step, step.tokens, dim3(32, warps));
+    }
+    stream.launch(route_entry(step.dtype), step, ceil_div(step.tokens, kRouteTokens),
+                  dim3(32, kRouteTokens));
   }
 
   void load(const void* entry, int shared_bytes) const override {

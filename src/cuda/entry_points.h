@@ -11,14 +11,20 @@ namespace anyfp4::core {
 constexpr int kRouteTokens = 4;
 const void* route_entry(Dtype dtype);
 
+// The same where block_can_route(), with a block of up to that many warps to a token.
+constexpr int kMostRouteWarps = 16;
+const void* block_route_entry();
+
 // Takes an InputStep. One block to a token.
 constexpr int kInputThreads = 256;
 const void* input_entry(Dtype dtype);
 
 // Takes a QuantizeStep. Blocks are (threads to a row, rows), at most kQuantizeThreads.
 constexpr int kQuantizeThreads = 512;
-constexpr int quantize_shared_bytes(InputFormat format) {
-  return (format == InputFormat::kFp8 ? kQuantizeThreads / 4 * (kFp8GroupColumns + 16) : 0) + 64;
+constexpr int kQuantizeStaticBytes = 64;
+constexpr int kQuantizeGroupBytes = kFp8GroupColumns + 16;
+constexpr int quantize_shared_bytes(InputFormat format, int threads) {
+  return format == InputFormat::kFp8 ? threads / 4 * kQuantizeGroupBytes : 0;
 }
 const void* quantize_entry(Dtype dtype, int block);
 const void* quantize_blocks_entry(Dtype dtype, InputFormat format);

@@ -10,8 +10,7 @@ namespace {
 template <typename T, int kBlock>
 __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   // The reordering goes through here. Padding puts a warp's eight groups in different banks.
-  __shared__ __align__(16) uint8_t groups[kQuantizeThreads / 4][kFp8GroupColumns + 16];
-  static_assert(sizeof(groups) <= quantize_shared_bytes(InputFormat::kFp8));
+  extern __shared__ __align__(16) uint8_t groups[][kQuantizeGroupBytes];
   const int64_t row = row_to_quantize(step);
   if (row < 0) return;
   const T* x = static_cast<const T*>(step.x) + row * step.x_stride;
@@ -24,8 +23,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   const float largest = scan_row(step, x, chunk, first);
   const float scale = fp8_scale(largest, step.static_scale);
   const float inverse = __frcp_rn(scale);
-  // Rounding saturates, so an infinity has to reach the output through the scale.
-  if (threadIdx.x == 0) step.scales[row] = isinf(largest) ? largest : scale;
+  if (threadIdx.x == 0) step.scales[row] = reported_fp8_scale(largest, scale);
 
   const uint32_t lane = threadIdx.x % 32;
   const uint32_t first_group = (threadIdx.y * blockDim.x + threadIdx.x - lane) / 4;

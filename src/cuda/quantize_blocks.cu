@@ -77,7 +77,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   if (threadIdx.x == 0) {
     // Rounding saturates, and FP4 has no NaN, so these have to reach the output through the scale.
     step.scales[row] = (isfinite(largest) ? scale : largest) *
-                       (step.weights_on_input ? router_weight(step.routing, slot) : 1);
+                       (step.weights_on_input ? step.routing.input_weight(slot) : 1);
   }
 
   // Backwards, since the last chunk is still in registers.

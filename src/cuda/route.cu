@@ -1,35 +1,12 @@
-// Routing from logits, with one warp to a token.
+// Routing from logits, with a warp to a token or, where they are few, a block.
 
 #include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
-#include "layer/route_token.h"
+#include "cuda/stages/block_router.cuh"
 
 namespace anyfp4::core {
 namespace {
-
-struct Warp {
-  static constexpr int kCount = 32;
-  int index;
-
-  __device__ void sync() const { __syncwarp(); }
-
-  __device__ uint64_t largest(uint64_t own) const {
-    const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(own >> 32));
-    return uint64_t{high} << 32 |
-           __reduce_max_sync(~0U, own >> 32 == high ? static_cast<uint32_t>(own) : 0);
-  }
-
-  __device__ float largest(float own) const {
-    for (int bit = 1; bit < kCount; bit *= 2) own = fmaxf(own, __shfl_xor_sync(~0U, own, bit));
-    return own;
-  }
-
-  __device__ float sum(float own) const {
-    for (int bit = 1; bit < kCount; bit *= 2) own += __shfl_xor_sync(~0U, own, bit);
-    return own;
-  }
-};
 
 template <typename T>
 __global__ void __launch_bounds__(32 * kRouteTokens)
@@ -39,11 +16,26 @@ __global__ void __launch_bounds__(32 * kRouteTokens)
   const int64_t token = int64_t{blockIdx.x} * kRouteTokens + threadIdx.y;
   if (token >= step.tokens) return;
   const T* logits = static_cast<const T*>(step.logits) + token * step.stride;
-  route_token(step, token, Warp{static_cast<int>(threadIdx.x)}, caches[threadIdx.y],
+  route_token(step, token, WarpLanes{static_cast<int>(threadIdx.x)}, caches[threadIdx.y],
               [&](int expert) { return static_cast<float>(logits[expert]); });
 }
 
+__global__ void __launch_bounds__(32 * kMostRouteWarps)
+    route_by_blocks(const __grid_constant__ RouteStep step) {
+  __shared__ RouterChoice choice;
+  __shared__ RouterScratch scratch;
+  const BlockRouter router(step, choice, scratch, threadIdx.y, blockDim.y);
+  router.prepare();
+  ptx::follow_previous_kernel();
+  router.choose(blockIdx.x);
+  if (threadIdx.y > 0) return;
+  router.store_ids(blockIdx.x);
+  router.store_weights(blockIdx.x);
+}
+
 }  // namespace
+
+const void* block_route_entry() { return reinterpret_cast<const void*>(route_by_blocks); }
 
 const void* route_entry(Dtype dtype) {
   return reinterpret_cast<const void*>(dtype == Dtype::kBf16   ? route_tokens<Bf16>

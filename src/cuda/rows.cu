@@ -36,7 +36,7 @@ __global__ void sum_slots(const __grid_constant__ SumStep step) {
     const int choice = first + threadIdx.x % 32;
     const int slot = first_slot + min(choice, routing.top_k - 1);
     const int row = choice < routing.top_k ? step.row(slot) : -1;
-    const float given = step.weighted ? router_weight(routing, slot) : 1;
+    const float given = routing.output_weight(slot, step.weighted, step.scale);
     const float weight = row >= 0 ? given : 0;
     ptx::follow_previous_kernel();
 
@@ -68,15 +68,10 @@ __global__ void sum_slots(const __grid_constant__ SumStep step) {
     column = column / 16 * 16 + (odd ? 8 : 0) + threadIdx.x / 2 % 2 * 4;
   }
 #pragma unroll
-  for (Quad& total : totals) {
-#pragma unroll
-    for (float& value : total) value *= step.scale;
+  for (const Quad& total : totals) {
     T* out = static_cast<T*>(step.out) + blockIdx.x * step.out_stride + column;
-    if (takes_quads(out, step.out_stride, step.columns - column)) {
-      store_quad(out, total);
-    } else {
-      store_singly(out, total, step.columns - column);
-    }
+    const int room = step.columns - column;
+    store_some(out, total, takes_quads(out, step.out_stride, room), room);
     column += 4;
   }
 }

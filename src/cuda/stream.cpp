@@ -20,9 +20,10 @@ const void* quantize_entry_for([[maybe_unused]] InputFormat format,
 
 // With dependent launch, the blocks would crowd onto the few SMs that the GEMM before them left
 // idle, which costs 1 us. Asking for shared memory that they don't need holds each SM to its share.
-int spare_to_quantize(InputFormat format, int blocks, const Device& device) {
+int bytes_to_quantize(InputFormat format, int threads, int blocks, const Device& device) {
   const int share = ceil_div(blocks, device.sm_count);
-  return std::max(shared_bytes_to_admit(share, device) - quantize_shared_bytes(format), 0);
+  return std::max(shared_bytes_to_admit(share, device) - kQuantizeStaticBytes,
+                  quantize_shared_bytes(format, threads));
 }
 
 }  // namespace
@@ -31,7 +32,7 @@ void prepare_to_quantize(const Kernel& kernel, const Packed& weights, Dtype dtyp
                          const Backend& backend) {
   if (!kernel.quantizes()) return;
   backend.load(quantize_entry_for(kernel.input, weights.geometry.block, dtype),
-               spare_to_quantize(kernel.input, 1, backend.device()));
+               bytes_to_quantize(kernel.input, kQuantizeThreads, 1, backend.device()));
 }
 
 void Stream::start(const Sequence& steps) const {
@@ -53,7 +54,7 @@ void Stream::quantize(const QuantizeStep& step) const {
   const int rows = to_a_row == 32 ? 4 : 1;
   const int blocks = ceil_div(step.rows, rows);
   launch(quantize_entry_for(step.format, step.block, step.dtype), step, blocks,
-         dim3(to_a_row, rows), spare_to_quantize(step.format, blocks, *device_));
+         dim3(to_a_row, rows), bytes_to_quantize(step.format, to_a_row * rows, blocks, *device_));
 }
 
 void Stream::sum(const SumStep& step) const {

@@ -23,4 +23,12 @@ CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions
 // [experts x strips][a strip's bytes]
 CUtensorMap map_of_weights(const Packed& weights, int experts, int box_rows, int box_columns);
 
+// For TMA's loads of weights that so many tiles of tokens read. Those that are read once shouldn't
+// push anything else out of L2. The values are what Hopper's createpolicy gives.
+constexpr uint64_t cache_policy_for(int tiles) {
+  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+  constexpr uint64_t kEvictNormally = 0x1000000000000000;
+  return tiles == 1 ? kEvictFirst : kEvictNormally;
+}
+
 }  // namespace anyfp4::core

@@ -1,4 +1,4 @@
-// An expert's activation function, as the kernels compute it. The reference spells each one out
+// An MLP's activation function, as the kernels compute it. The reference spells each one out
 // separately.
 #pragma once
 
@@ -54,15 +54,24 @@ struct Activation {
   }
 
   constexpr bool gated() const { return kind != ActivationKind::kRelu2; }
+  constexpr bool has_formula() const { return gated() && kind != ActivationKind::kSitu; }
+
+  ANYFP4_HOST_DEVICE float formula(float gate, float up) const {
+    const float g = at_most(gate, gate_limit);
+    const float u = at_least(at_most(up, limit), -limit);
+    return g * sigmoid(g, alpha + cubic * g * g) * (u + up_offset);
+  }
+
+  ANYFP4_HOST_DEVICE static float relu2(float up) {
+    const float positive = at_least(up, 0);
+    return positive * positive;
+  }
 
   // Calls `use` with a function of (gate, up), so that a loop inside it has no branch.
   template <typename User>
   ANYFP4_HOST_DEVICE void visit(User use) const {
     if (kind == ActivationKind::kRelu2) {
-      use([](float /*gate*/, float up) {
-        const float positive = at_least(up, 0);
-        return positive * positive;
-      });
+      use([](float /*gate*/, float up) { return relu2(up); });
     } else if (kind == ActivationKind::kSitu) {
       use([this](float gate, float up) {
         return soft_limit(gate, beta) * sigmoid(gate, 1) * soft_limit(up, linear_beta);
@@ -70,11 +79,7 @@ struct Activation {
     } else if (limit == INFINITY && cubic == 0 && up_offset == 0) {
       use([this](float gate, float up) { return gate * sigmoid(gate, alpha) * up; });
     } else {
-      use([this](float gate, float up) {
-        const float g = at_most(gate, gate_limit);
-        const float u = at_least(at_most(up, limit), -limit);
-        return g * sigmoid(g, alpha + cubic * g * g) * (u + up_offset);
-      });
+      use([this](float gate, float up) { return formula(gate, up); });
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 namespace anyfp4::core {
@@ -22,6 +23,11 @@ constexpr float fp8_scale(float largest, float static_scale) {
   // 448 is 1.75 x 2^8, and the addition carries into the exponent above 1.75.
   const auto exponent = static_cast<int>((std::bit_cast<uint32_t>(largest) + 0x1FFFFF) >> 23);
   return std::bit_cast<float>(std::max(exponent - 8, 1) << 23);
+}
+
+// Rounding saturates, so an infinity has to reach the output through the scale.
+constexpr float reported_fp8_scale(float largest, float scale) {
+  return largest == INFINITY ? largest : scale;
 }
 
 }  // namespace anyfp4::core

@@ -127,18 +127,24 @@ Bounded activate(const Activation& activation, Bounded gate, Bounded up) {
   return {value, error + kActivationError * std::abs(value) + underflow};
 }
 
-Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Rows& inputs) {
-  const Weight& down = spec.down.value();
-  const Values up = project(spec.parts.back(), expert, inputs);
+Values project_and_activate(const LayerSpec& spec, int64_t expert, const Rows& inputs) {
+  Values y = project(spec.parts.back(), expert, inputs);
   const Values gate =
-      spec.parts.size() == 2 ? project(spec.parts.front(), expert, inputs) : Values(up.size());
-  const float scale = static_scale({&down, 1}, inputs.arithmetic.input);
+      spec.parts.size() == 2 ? project(spec.parts.front(), expert, inputs) : Values(y.size());
+  for (size_t i = 0; i < y.size(); ++i) y[i] = activate(spec.moe.activation, gate[i], y[i]);
+  return y;
+}
+
+// `scale` is the static one of the down GEMM's input.
+Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Rows& inputs,
+                  float scale) {
+  const Weight& down = spec.down.value();
+  const Values activated = project_and_activate(spec, expert, inputs);
   Rows hidden{.arithmetic = inputs.arithmetic};
-  for (int64_t first = 0; first < std::ssize(up); first += down.shape.columns) {
+  for (int64_t first = 0; first < std::ssize(activated); first += down.shape.columns) {
     Values row(down.shape.columns);
     for (int64_t k = 0; k < down.shape.columns; ++k) {
-      row[k] = as_input(dtype, activate(spec.moe.activation, gate[first + k], up[first + k]),
-                        pre_quant_scale(down.experts[expert], k));
+      row[k] = as_input(dtype, activated[first + k], pre_quant_scale(down.experts[expert], k));
     }
     hidden.append(std::move(row), 1, scale);
   }
@@ -210,6 +216,7 @@ Expected reference_linear(const LayerSpec& spec, Dtype dtype, Arithmetic arithme
   for (int64_t token = 0; token < tokens; ++token) {
     inputs.append(input_row(spec, dtype, x, token), 1, static_scale(spec.parts, arithmetic.input));
   }
+  if (spec.activates) return as_output(dtype, project_and_activate(spec, 0, inputs));
 
   Values y(tokens * outputs);
   int64_t first = 0;
@@ -226,7 +233,7 @@ Expected reference_linear(const LayerSpec& spec, Dtype dtype, Arithmetic arithme
 
 Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic,
                        std::span<const float> x, std::span<const int64_t> experts,
-                       std::span<const float> weights) {
+                       std::span<const float> weights, std::span<const float> shared_weights) {
   const int64_t hidden = spec.inputs();
   const int64_t tokens = std::ssize(x) / hidden;
   if (tokens == 0) return {};
@@ -239,22 +246,43 @@ Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic
     }
   }
 
-  const float scale = static_scale(spec.parts, arithmetic.input);
+  const std::span shared(spec.shared);
+  const size_t shared_parts = shared.empty() ? 0 : shared.size() - 1;
+  const float scale = std::max(static_scale(spec.parts, arithmetic.input),
+                               static_scale(shared.first(shared_parts), arithmetic.input));
+  const float down_scale = std::max(static_scale({&spec.down.value(), 1}, arithmetic.input),
+                                    static_scale(shared.subspan(shared_parts), arithmetic.input));
   const bool on_input = spec.moe.weights_on_input;
-  const double sum_error = static_cast<double>(top_k + 2) * kFp32Step;
+  const double sum_error = static_cast<double>(top_k + spec.shared_pieces() + 2) * kFp32Step;
   Values y(tokens * hidden);
+  const auto add = [&](int64_t token, double factor, const Bounded* row) {
+    for (int64_t i = 0; i < hidden; ++i) {
+      Bounded& sum = y[token * hidden + i];
+      sum.value += factor * row[i].value;
+      sum.error += std::abs(factor) * (row[i].error + sum_error * std::abs(row[i].value));
+    }
+  };
   for (const auto& [expert, slots] : slots_of_expert) {
     Rows inputs{.arithmetic = arithmetic};
     for (const int64_t slot : slots) {
       inputs.append(input_row(spec, dtype, x, slot / top_k), on_input ? weights[slot] : 1, scale);
     }
-    const Values outputs = run_expert(spec, dtype, expert, inputs);
-    for (int64_t i = 0; i < std::ssize(outputs); ++i) {
-      const int64_t slot = slots[i / hidden];
-      const double factor = double{spec.moe.routed_scale} * (on_input ? 1 : weights[slot]);
-      Bounded& sum = y[slot / top_k * hidden + i % hidden];
-      sum.value += factor * outputs[i].value;
-      sum.error += std::abs(factor) * (outputs[i].error + sum_error * std::abs(outputs[i].value));
+    const Values outputs = run_expert(spec, dtype, expert, inputs, down_scale);
+    for (int64_t i = 0; i < std::ssize(slots); ++i) {
+      const double weight = on_input ? 1 : weights[slots[i]];
+      add(slots[i] / top_k, spec.moe.routed_scale * weight, &outputs[i * hidden]);
+    }
+  }
+  for (int64_t index = 0; index < spec.shared_pieces(); ++index) {
+    LayerSpec piece{.down = shared_piece(spec, shared_parts, index), .moe = spec.moe};
+    for (size_t i = 0; i < shared_parts; ++i) piece.parts.push_back(shared_piece(spec, i, index));
+    Rows inputs{.arithmetic = arithmetic};
+    for (int64_t token = 0; token < tokens; ++token) {
+      inputs.append(input_row(spec, dtype, x, token), 1, scale);
+    }
+    const Values outputs = run_expert(piece, dtype, 0, inputs, down_scale);
+    for (int64_t token = 0; token < tokens; ++token) {
+      add(token, shared_weights.empty() ? 1 : shared_weights[token], &outputs[token * hidden]);
     }
   }
   return as_output(dtype, y);

@@ -25,8 +25,9 @@ Expected reference_linear(const LayerSpec& spec, Dtype dtype, Arithmetic arithme
                           std::span<const float> x);
 
 // `experts` and `weights` are [tokens, top_k]. An index that names no expert is an empty slot.
+// `shared_weights` is [tokens], or empty for ones.
 Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic,
                        std::span<const float> x, std::span<const int64_t> experts,
-                       std::span<const float> weights);
+                       std::span<const float> weights, std::span<const float> shared_weights = {});
 
 }  // namespace anyfp4::core

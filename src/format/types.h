@@ -40,9 +40,8 @@ constexpr int64_t bytes_of(Dtype dtype) {
 
 constexpr int usual_block(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
 
-// Whether an expert's output waits for the weighted sum in BF16, rather than in FP32. A layer
-// that allows quantized activations allows far more error than that. FP16 has too little range, and
-// BF16 would cost it three bits.
+// Whether an expert's output waits for the weighted sum in BF16, rather than in FP32, as in any
+// BF16 model. FP16 has too little range, and BF16 would cost it three bits.
 constexpr bool has_bf16_partials(Arithmetic arithmetic, Dtype dtype) {
   return arithmetic.bf16_sums || (arithmetic.rounds_partials && dtype == Dtype::kBf16);
 }

@@ -31,14 +31,18 @@ void validate_weight(const Weight& weight) {
   }
 }
 
+void validate_format(const Weight& first, const Weight& part) {
+  require(part.shape.format == first.shape.format && part.shape.block == first.shape.block,
+          "{} ({}, block {}) can't be fused with {} ({}, block {})", part.experts.front().name,
+          name_of(part.shape.format), part.shape.block, first.experts.front().name,
+          name_of(first.shape.format), first.shape.block);
+}
+
 // The parts of a layer become one GEMM, so they must agree on all that concerns its input.
 void validate_fusion(const Weight& first, const Weight& part) {
+  validate_format(first, part);
   const Matrix& leader = first.experts.front();
   const std::string& name = part.experts.front().name;
-  require(part.shape.format == first.shape.format && part.shape.block == first.shape.block,
-          "{} ({}, block {}) can't be fused with {} ({}, block {})", name,
-          name_of(part.shape.format), part.shape.block, leader.name, name_of(first.shape.format),
-          first.shape.block);
   require(part.shape.columns == first.shape.columns, "{} has {} inputs, but {} has {}", name,
           part.shape.columns, leader.name, first.shape.columns);
   for (const Matrix& matrix : part.experts) {
@@ -48,14 +52,28 @@ void validate_fusion(const Weight& first, const Weight& part) {
   }
 }
 
-void validate_moe(const LayerSpec& spec, const Weight& down) {
-  validate_weight(down);
-  const Activation& activation = spec.moe.activation;
-  require(spec.parts.size() == (activation.gated() ? 2U : 1U), "activation '{}' {} gate weight",
+void validate_gate(size_t parts, const Activation& activation) {
+  require(parts == (activation.gated() ? 2U : 1U), "activation '{}' {} gate weight",
           name_of(activation.kind), activation.gated() ? "needs a" : "takes no");
+}
+
+void validate_activated(const LayerSpec& spec) {
+  require(spec.parts.size() <= 2, "an activation takes a gate and an up weight, not {} weights",
+          spec.parts.size());
+  validate_gate(spec.parts.size(), spec.moe.activation);
   validate(spec.moe);
+  require(!spec.moe.weights_on_input && spec.moe.routed_scale == 1,
+          "weights_on_input and routed_scale are for MoE layers");
+  const int64_t gate_rows = spec.parts.front().shape.rows;
+  const int64_t up_rows = spec.parts.back().shape.rows;
+  require(gate_rows == up_rows, "the gate has {} outputs, but up has {}", gate_rows, up_rows);
+}
+
+void validate_mlp(std::span<const Weight> parts, const Weight& down, const Activation& activation) {
+  validate_weight(down);
+  validate_gate(parts.size(), activation);
   const std::string& down_name = down.experts.front().name;
-  for (const Weight& part : spec.parts) {
+  for (const Weight& part : parts) {
     const std::string& name = part.experts.front().name;
     require(part.experts.size() == down.experts.size(), "{} has {} experts, but {} has {}", name,
             part.experts.size(), down_name, down.experts.size());
@@ -65,13 +83,56 @@ void validate_moe(const LayerSpec& spec, const Weight& down) {
   }
 }
 
+// It goes through the same GEMMs as the routed experts.
+void validate_shared(const LayerSpec& spec, const Weight& routed_down) {
+  const auto parts = std::span(spec.shared).first(spec.shared.size() - 1);
+  const Weight& down = spec.shared.back();
+  for (const Weight& part : parts) {
+    validate_weight(part);
+    validate_fusion(spec.parts.front(), part);
+  }
+  validate_mlp(parts, down, spec.moe.activation);
+  validate_format(routed_down, down);
+  require(down.experts.size() == 1, "shared experts are one MLP of any width, not a stack of {}",
+          down.experts.size());
+}
+
 }  // namespace
 
 int64_t LayerSpec::outputs() const {
   if (down) return down->shape.rows;
+  if (activates) return parts.back().shape.rows;
   int64_t rows = 0;
   for (const Weight& part : parts) rows += part.shape.rows;
   return rows;
+}
+
+int64_t LayerSpec::shared_pieces() const {
+  return shared.empty() || !down ? 0 : ceil_div(shared.back().shape.columns, down->shape.columns);
+}
+
+Weight shared_piece(const LayerSpec& spec, size_t part, int64_t piece) {
+  const int64_t width = spec.parts.front().shape.rows;
+  const int64_t first = piece * width;
+  const int64_t count = std::min(width, spec.shared.back().shape.columns - first);
+  const auto cut = [&](std::vector<float>& values) {
+    if (!values.empty()) values = {values.begin() + first, values.begin() + first + count};
+  };
+  Weight weight = spec.shared[part];
+  Matrix& matrix = weight.experts.front();
+  if (part + 1 < spec.shared.size()) {
+    weight.shape.rows = count;
+    matrix.codes.data = &matrix.codes.at(first, 0);
+    matrix.scales.data = &matrix.scales.at(first, 0);
+    cut(matrix.bias);
+  } else {
+    weight.shape.columns = count;
+    matrix.codes.data = &matrix.codes.at(0, first / 2);
+    matrix.scales.data = &matrix.scales.at(0, first / weight.shape.block);
+    cut(matrix.pre_quant_scale);
+    if (piece > 0) matrix.bias.clear();
+  }
+  return weight;
 }
 
 // Its reciprocal must be a normal number too.
@@ -128,7 +189,11 @@ void validate(const LayerSpec& spec) {
             part.experts.size());
   }
   require(spec.outputs() <= kMaxDimension, "{} outputs are too many", spec.outputs());
-  if (spec.down) validate_moe(spec, *spec.down);
+  if (spec.activates) validate_activated(spec);
+  if (!spec.down) return;
+  validate_mlp(spec.parts, *spec.down, spec.moe.activation);
+  validate(spec.moe);
+  if (!spec.shared.empty()) validate_shared(spec, *spec.down);
 }
 
 }  // namespace anyfp4::core

@@ -71,10 +71,19 @@ struct LayerSpec {
   Precision precision = Precision::kA16;
   size_t workspace_limit = 0;  // 0 for none
   bool batch_invariant = false;
+  bool activates = false;      // a linear layer that ends in moe.activation, with an MoE's parts
+  std::vector<Weight> shared;  // an MoE's shared expert: [gate], up and down, of any width
 
+  bool gated() const { return (down || activates) && moe.activation.gated(); }
   int64_t inputs() const { return parts.front().shape.columns; }
   int64_t outputs() const;
+
+  // A shared expert runs as this many of the routed experts' width, which every token takes.
+  int64_t shared_pieces() const;
 };
+
+// One of those, for spec.shared[part]. The last may be narrower, and the first has the down bias.
+Weight shared_piece(const LayerSpec& spec, size_t part, int64_t piece);
 
 // 0 for a static scale that can't be used.
 float usable_scale(std::optional<float> scale);

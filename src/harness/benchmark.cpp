@@ -27,7 +27,7 @@ std::vector<Layer> cold_copies(const LayerSpec& spec, const Backend& backend,
 Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const Inputs& inputs)
     : copies_(copies), trial_(copies.front(), inputs), reference_(spec, inputs, 3) {
   const Problem problem = copies.front().problem(inputs.tokens, inputs.top_k, inputs.dtype);
-  const int64_t experts = std::max<int64_t>(problem.experts, 1);
+  const int64_t experts = std::max<int64_t>(problem.experts - problem.shared, 1);
   // Numbers the experts in the order of their first use.
   std::vector<int64_t> rank(experts, -1);
   int64_t touched = problem.is_moe() ? 0 : 1;
@@ -39,7 +39,7 @@ Benchmark::Benchmark(std::span<const Layer> copies, const LayerSpec& spec, const
       rank[id] = touched++;
     }
   }
-  bytes_ = static_cast<double>(touched * problem.stored_bytes() +
+  bytes_ = static_cast<double>((touched + problem.shared) * problem.stored_bytes() +
                                inputs.tokens * (spec.inputs() + spec.outputs()) *
                                    bytes_of(inputs.dtype));
   const int64_t products_per_slot = problem.products_per_token() / problem.top_k;

@@ -59,6 +59,15 @@ LayerSpec Synthetic::moe(const WeightShape& up, int64_t experts, ActivationKind 
   return spec;
 }
 
+void Synthetic::add_shared(LayerSpec& moe, int64_t width) {
+  WeightShape up = moe.parts.front().shape;
+  up.rows = width;
+  const bool bias = !moe.parts.front().experts.front().bias.empty();
+  const LayerSpec one = this->moe(up, 1, moe.moe.activation.kind, bias);
+  moe.shared = one.parts;
+  moe.shared.push_back(one.down.value());
+}
+
 std::vector<float> Synthetic::gaussian(int64_t count, Dtype dtype) {
   // Long arrays are random draws from a pool, which is several times quicker.
   constexpr int64_t kPool = 1 << 16;

@@ -35,6 +35,9 @@ class Synthetic {
   LayerSpec moe(const WeightShape& up, int64_t experts, ActivationKind activation,
                 bool bias = false);
 
+  // Gives such a layer a shared expert of that width, with biases if it has them.
+  void add_shared(LayerSpec& moe, int64_t width);
+
   std::vector<float> gaussian(int64_t count, Dtype dtype = Dtype::kFp32);
 
   // [tokens, top_k], and distinct within a token unless all are on one expert.

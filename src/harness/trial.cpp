@@ -69,6 +69,10 @@ Trial::Trial(const Layer& layer, const Inputs& inputs) : layer_(&layer) {
              .ids_dtype = inputs.ids_dtype,
              .weights_dtype = inputs.weights_dtype,
              .top_k = static_cast<int>(inputs.top_k)};
+  if (!inputs.shared_weights.empty()) {
+    routing.shared_weights = keep(upload(backend, inputs.shared_weights, inputs.weights_dtype));
+    routing.shared_weights_dtype = inputs.weights_dtype;
+  }
   if (!inputs.expert_map.empty()) {
     routing.expert_map =
         reinterpret_cast<const int32_t*>(keep(upload_bytes<int32_t>(backend, inputs.expert_map)));
@@ -120,8 +124,9 @@ Expected expected_output(const LayerSpec& spec, const Inputs& inputs,
       id = id >= 0 && id < std::ssize(inputs.expert_map) ? inputs.expert_map[id] : -1;
     }
   }
-  return reference_moe(spec, inputs.dtype, arithmetic, x, experts,
-                       take_rows(inputs.weights, inputs.top_k, tokens));
+  return reference_moe(
+      spec, inputs.dtype, arithmetic, x, experts, take_rows(inputs.weights, inputs.top_k, tokens),
+      take_rows(inputs.shared_weights, inputs.shared_weights.empty() ? 0 : 1, tokens));
 }
 
 const Expected& Reference::at(Arithmetic arithmetic) {

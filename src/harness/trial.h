@@ -23,6 +23,7 @@ struct Inputs {
   std::vector<int32_t> expert_map;  // may be empty
   Dtype ids_dtype = Dtype::kInt32;
   Dtype weights_dtype = Dtype::kFp32;
+  std::vector<float> shared_weights;  // likewise; may be empty
 };
 
 Inputs random_inputs(Synthetic& random, const LayerSpec& spec, int64_t tokens, int64_t top_k,

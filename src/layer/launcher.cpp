@@ -11,10 +11,14 @@ Work Work::piece(int64_t first_token, int64_t most) const {
   part.x = static_cast<const uint8_t*>(x) + offset(x_stride, problem.dtype);
   part.out = static_cast<uint8_t*>(out) + offset(out_stride, problem.dtype);
   if (!problem.is_moe()) return part;
-  part.routing.ids =
-      static_cast<const uint8_t*>(routing.ids) + offset(routing.top_k, routing.ids_dtype);
+  const int given = routing.top_k - routing.shared;
+  part.routing.ids = static_cast<const uint8_t*>(routing.ids) + offset(given, routing.ids_dtype);
   part.routing.weights =
-      static_cast<const uint8_t*>(routing.weights) + offset(routing.top_k, routing.weights_dtype);
+      static_cast<const uint8_t*>(routing.weights) + offset(given, routing.weights_dtype);
+  if (routing.shared_weights != nullptr) {
+    part.routing.shared_weights = static_cast<const uint8_t*>(routing.shared_weights) +
+                                  offset(1, routing.shared_weights_dtype);
+  }
   return part;
 }
 

@@ -22,6 +22,7 @@ struct Work {
   int64_t out_stride = 0;
   Routing routing;
   uint8_t* workspace = nullptr;
+  const RouteStep* route = nullptr;  // that fills the routing, for a launcher that takes_logits()
 
   template <typename T = uint8_t>
   T* scratch(size_t offset) const {
@@ -42,6 +43,11 @@ class Launcher {
   // Does now whatever a first call of this kernel on such weights would otherwise have to do.
   virtual void prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
                        const Backend& backend) const = 0;
+
+  // Whether run() would do such routing itself. Otherwise it has been enqueued before.
+  virtual bool takes_logits(const Work& /*work*/, const RouteStep& /*route*/) const {
+    return false;
+  }
 
   // Enqueues the whole layer. It allocates nothing, and never waits for the device. The plan may
   // have been made for a longer piece of the same call.

@@ -22,9 +22,12 @@ Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout
   problem_.first = fused_shape(spec.parts);
   problem_.precision = spec.precision;
   problem_.batch_invariant = spec.batch_invariant;
+  problem_.activates = spec.activates;
+  problem_.gated = spec.activates && spec.gated();
   if (spec.down) {
     problem_.down = spec.down->shape;
-    problem_.experts = std::ssize(spec.down->experts);
+    problem_.shared = spec.shared_pieces();
+    problem_.experts = std::ssize(spec.down->experts) + problem_.shared;
   }
   if (!layout) seek_native_kernels();
   problem_.layout = layout.value_or(default_layout(problem_, *device_));
@@ -93,6 +96,7 @@ Problem Layer::problem(int64_t tokens, int64_t top_k, Dtype dtype) const {
   Problem problem = problem_;
   problem.tokens = tokens;
   problem.top_k = problem.is_moe() ? top_k : 1;
+  if (top_k >= 1 && top_k <= kMaxDimension) problem.top_k += problem.shared;
   problem.dtype = dtype;
   return problem;
 }
@@ -150,9 +154,15 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   require(!out.overlaps(x), "out must not overlap x");
   require(workspace_bytes == 0 || !(workspace.overlaps(x) || workspace.overlaps(out)),
           "the workspace must not overlap x or out");
+  const Routing& routing = call.routing;
+  if (routing.shared_weights != nullptr) {
+    require(problem_.shared > 0, "shared_weights is for a layer with a shared expert");
+    require(routing.shared_weights_dtype <= Dtype::kFp32,
+            "shared_weights must be floating point, not {}", name_of(routing.shared_weights_dtype));
+    require_array("shared_weights", routing.shared_weights, bytes_of(routing.shared_weights_dtype));
+  }
   if (!problem_.is_moe()) return;
 
-  const Routing& routing = call.routing;
   require(routing.ids_dtype >= Dtype::kInt32, "expert ids must be int32 or int64, not {}",
           name_of(routing.ids_dtype));
   require(routing.weights_dtype <= Dtype::kFp32, "expert weights must be floating point, not {}",
@@ -160,6 +170,16 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   require_array("expert_ids", routing.ids, bytes_of(routing.ids_dtype));
   require_array("expert_weights", routing.weights, bytes_of(routing.weights_dtype));
   if (routing.expert_map != nullptr) require_array("expert_map", routing.expert_map, 4);
+}
+
+RouteStep Layer::checked_route(const Call& call, RouteStep route) const {
+  require(problem_.is_moe(), "only an MoE layer takes logits");
+  const Routing& routing = call.routing;
+  const int64_t experts =
+      routing.expert_map != nullptr ? routing.expert_map_size : problem_.experts - problem_.shared;
+  require(route.experts == experts, "there are logits for {} experts, but the {} has {}",
+          route.experts, routing.expert_map != nullptr ? "expert map" : "layer", experts);
+  return checked(route);
 }
 
 Plan Layer::plan(const Call& call) const { return select_plan(piece(call), *device_, call.kernel); }
@@ -178,6 +198,8 @@ Work Layer::work_of(const Call& call) const {
             .routing = call.routing,
             .workspace = static_cast<uint8_t*>(call.workspace)};
   work.routing.experts = static_cast<int>(problem_.experts);
+  work.routing.shared = static_cast<int>(problem_.shared);
+  work.routing.top_k += work.routing.shared;
   if (call.weight) work.first.packed = pointing_at(*call.weight, first_.packed);
   if (call.down_weight) work.down.packed = pointing_at(*call.down_weight, down_.packed);
   // A linear GEMM would load its weights early, while the kernel before it may be writing them.
@@ -193,7 +215,16 @@ void Layer::run(const Call& call, const Plan& plan) const {
   if (launcher == nullptr) {
     fail(ANYFP4_DEVICE_ERROR, "this build has no code for {}", plan.kernel().name);
   }
-  const Work work = work_of(call);
+  Work work = work_of(call);
+  RouteStep route;
+  if (call.route) {
+    route = checked_route(call, *call.route);
+    if (launcher->takes_logits(work, route)) {
+      work.route = &route;
+    } else {
+      backend_->route(route, call.queue);
+    }
+  }
   const int64_t most = piece(call).tokens;
   for (int64_t first = 0; first < call.tokens; first += most) {
     launcher->run(work.piece(first, most), plan);

@@ -18,13 +18,14 @@ struct Call {
   int64_t x_stride = 0;  // 0 means contiguous
   void* out = nullptr;
   int64_t out_stride = 0;
-  Routing routing;  // the layer fills in `experts`
+  Routing routing;  // of the routed experts; the layer fills in `experts` and `shared`
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
   Queue queue;
   std::string_view kernel;              // empty lets the planner choose
   std::optional<InPlaceWeight> weight;  // for a layer that reads its weights in place
   std::optional<InPlaceWeight> down_weight;
+  std::optional<RouteStep> route;  // comes first; its outputs are the arrays of `routing`
 };
 
 // Whether making a layer may wait for the device's native kernels to be checked.
@@ -44,7 +45,7 @@ class Layer {
   const Backend& backend() const { return *backend_; }
   const Device& device() const { return *device_; }  // as tuned when the layer was made
   int64_t inputs() const { return problem_.first.columns; }
-  int64_t outputs() const { return problem_.is_moe() ? problem_.down.rows : problem_.first.rows; }
+  int64_t outputs() const { return problem_.outputs(); }
   const MoeOptions& moe_options() const { return moe_; }
   size_t workspace_limit() const { return workspace_limit_ != SIZE_MAX ? workspace_limit_ : 0; }
   const Storage& storage() const { return storage_; }  // empty if it reads its weights in place
@@ -67,6 +68,7 @@ class Layer {
   void seek_native_kernels();
   void validate_weights(const Call& call) const;
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
+  RouteStep checked_route(const Call& call, RouteStep route) const;
   Work work_of(const Call& call) const;
 
   const Backend* backend_;

@@ -67,49 +67,87 @@ ANYFP4_HOST_DEVICE auto cached(Lanes lanes, std::array<float, kSize>& cache, int
   return [&cache, value](int i) { return i < kKept ? cache[i] : value(i); };
 }
 
+ANYFP4_HOST_DEVICE inline float value_or_zero(const float* values, int index) {
+  return values != nullptr ? values[index] : 0;
+}
+
+// From an expert's z, its logit with its bias, to its score and to the merit that it is chosen by.
+class Scores {
+ public:
+  ANYFP4_HOST_DEVICE explicit Scores(const RouteStep& step) : step_(&step) {}
+
+  // Scores rise with z, which still tells experts apart where their scores round to the same.
+  ANYFP4_HOST_DEVICE bool merit_is_z() const {
+    return step_->correction_bias == nullptr && step_->top_groups == step_->groups;
+  }
+
+  // Comes before any score. `z(expert)` reads the token's row.
+  template <typename Lanes, typename Z>
+  ANYFP4_HOST_DEVICE void measure(Lanes lanes, Z z) {
+    if (step_->scoring != Scoring::kSoftmax) return;
+    for (int e = lanes.index; e < step_->experts; e += Lanes::kCount) {
+      largest_ = std::max(largest_, z(e));  // GCC 12 for Arm crashes on fmaxf here.
+    }
+    largest_ = lanes.largest(largest_);
+    for (int e = lanes.index; e < step_->experts; e += Lanes::kCount) {
+      total_ += expf(z(e) - largest_);
+    }
+    total_ = lanes.sum(total_);
+  }
+
+  ANYFP4_HOST_DEVICE float score(float z) const {
+    if (step_->scoring == Scoring::kSoftmax) return expf(z - largest_) / total_;
+    if (step_->scoring == Scoring::kSigmoid) return 1 / (1 + expf(-z));
+    return sqrtf(fmaxf(z, 0) + log1pf(expf(-fabsf(z))));
+  }
+
+  ANYFP4_HOST_DEVICE float merit(float z, float correction) const {
+    return merit_is_z() ? z : score(z) + correction;
+  }
+
+  // The weight of a chosen expert, given the sum of their scores. The models that normalize
+  // sigmoids add to that, so that scores of zero give weights of zero.
+  ANYFP4_HOST_DEVICE float weight(int expert, float score, float sum) const {
+    const float factor = step_->normalize ? step_->scale / (sum + 1e-20F) : step_->scale;
+    return score * (factor * (step_->expert_scale != nullptr ? step_->expert_scale[expert] : 1));
+  }
+
+ private:
+  const RouteStep* step_;
+  float largest_ = -INFINITY;
+  float total_ = 0;
+};
+
+// A group counts by its two best merits, and a NaN for nothing.
+struct BestTwo {
+  ANYFP4_HOST_DEVICE void add(float merit) {
+    merit = fmaxf(merit, -INFINITY);
+    second = fmaxf(second, fminf(best, merit));
+    best = fmaxf(best, merit);
+  }
+  ANYFP4_HOST_DEVICE float of_group(int size) const { return size > 1 ? best + second : best; }
+
+  float best = -INFINITY;
+  float second = -INFINITY;
+};
+
 // `logit(expert)` reads the token's row.
 template <typename Lanes, typename Logit>
 ANYFP4_HOST_DEVICE void route_token(const RouteStep& step, int64_t token, Lanes lanes,
                                     RouteCache& cache, Logit logit) {
-  const auto biased = [&](int e) {
-    return logit(e) + (step.logit_bias != nullptr ? step.logit_bias[e] : 0);
-  };
-  float largest = -INFINITY;
-  float total = 0;
-  if (step.scoring == Scoring::kSoftmax) {
-    for (int e = lanes.index; e < step.experts; e += Lanes::kCount) {
-      largest = std::max(largest, biased(e));  // GCC 12 for Arm crashes on fmaxf here.
-    }
-    largest = lanes.largest(largest);
-    for (int e = lanes.index; e < step.experts; e += Lanes::kCount) {
-      total += expf(biased(e) - largest);
-    }
-    total = lanes.sum(total);
-  }
-  const auto score = [&](int e) {
-    const float z = biased(e);
-    if (step.scoring == Scoring::kSoftmax) return expf(z - largest) / total;
-    if (step.scoring == Scoring::kSigmoid) return 1 / (1 + expf(-z));
-    return sqrtf(fmaxf(z, 0) + log1pf(expf(-fabsf(z))));
-  };
-
-  // Scores rise with z, which still tells experts apart where their scores round to the same.
+  const auto z = [&](int e) { return logit(e) + value_or_zero(step.logit_bias, e); };
+  Scores scores(step);
+  scores.measure(lanes, z);
   const bool grouped = step.top_groups < step.groups;
   const auto merit = cached(lanes, cache.experts, step.experts, [&](int e) {
-    if (step.correction_bias != nullptr) return score(e) + step.correction_bias[e];
-    return grouped ? score(e) : biased(e);
+    return scores.merit(z(e), value_or_zero(step.correction_bias, e));
   });
 
   const int size = step.experts / step.groups;
   const auto group_merit = cached(lanes, cache.groups, grouped ? step.groups : 0, [&](int group) {
-    float best = -INFINITY;
-    float second = -INFINITY;
-    for (int e = group * size; e < (group + 1) * size; ++e) {
-      const float own = fmaxf(merit(e), -INFINITY);  // A NaN counts for nothing.
-      second = fmaxf(second, fminf(best, own));
-      best = fmaxf(best, own);
-    }
-    return size > 1 ? best + second : best;
+    BestTwo two;
+    for (int e = group * size; e < (group + 1) * size; ++e) two.add(merit(e));
+    return two.of_group(size);
   });
   const auto group_rank = [&](int group) { return rank_of(group_merit(group), group); };
   uint64_t last_group = 0;
@@ -132,12 +170,11 @@ ANYFP4_HOST_DEVICE void route_token(const RouteStep& step, int64_t token, Lanes 
 
   float sum = 0;
   for (int place = lanes.index; place < step.top_k; place += Lanes::kCount) {
-    sum += weights[place] = score(ids[place]);
+    sum += weights[place] = scores.score(z(ids[place]));
   }
-  // The models that normalize sigmoids add this, so that scores of zero give weights of zero.
-  const float factor = step.normalize ? step.scale / (lanes.sum(sum) + 1e-20F) : step.scale;
+  sum = lanes.sum(sum);
   for (int place = lanes.index; place < step.top_k; place += Lanes::kCount) {
-    weights[place] *= factor * (step.expert_scale != nullptr ? step.expert_scale[ids[place]] : 1);
+    weights[place] = scores.weight(ids[place], weights[place], sum);
   }
 }
 

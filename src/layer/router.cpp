@@ -41,10 +41,15 @@ void validate(const RouteStep& step) {
 
 }  // namespace
 
-void route(RouteStep step, const Backend& backend, const Queue& queue) {
+RouteStep checked(RouteStep step) {
   validate(step);
   if (step.stride == 0) step.stride = step.experts;
-  if (step.tokens > 0) backend.route(step, queue);
+  return step;
+}
+
+void route(const RouteStep& step, const Backend& backend, const Queue& queue) {
+  const RouteStep own = checked(step);
+  if (own.tokens > 0) backend.route(own, queue);
 }
 
 }  // namespace anyfp4::core

@@ -35,7 +35,10 @@ struct RouteStep {
 class Backend;
 struct Queue;
 
+// Throws if it is wrong, and fills in its stride.
+RouteStep checked(RouteStep step);
+
 // Checks the step, and runs it.
-void route(RouteStep step, const Backend& backend, const Queue& queue);
+void route(const RouteStep& step, const Backend& backend, const Queue& queue);
 
 }  // namespace anyfp4::core

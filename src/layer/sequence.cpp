@@ -37,7 +37,10 @@ Sequence::Sequence(const Work& work, const Plan& plan, const WorkspaceLayout& la
     first.x = input->out;
     first.x_stride = first.inputs;
   }
+  first.activates = problem.is_moe() || problem.activates;
+  first.activation = work.moe.activation;
   if (!problem.is_moe()) {
+    first.outputs = static_cast<int>(problem.outputs());
     first.out = work.out;
     first.out_stride = work.out_stride;
     return;
@@ -54,7 +57,6 @@ Sequence::Sequence(const Work& work, const Plan& plan, const WorkspaceLayout& la
   first.outputs = down.inputs;
   first.out = work.scratch(layout.hidden);
   first.out_stride = down.inputs;
-  first.activation = work.moe.activation;
   first.weights_on_input = work.moe.weights_on_input;
   first.out_scale = work.down.pre_quant_scale;
 

@@ -25,6 +25,19 @@ ANYFP4_HOST_DEVICE T read_routing(const T* value) {
 #endif
 }
 
+ANYFP4_HOST_DEVICE inline float read_weight(const void* weights, Dtype dtype, int index) {
+#ifdef __CUDA_ARCH__
+  if (dtype == Dtype::kFp32) return read_routing(static_cast<const float*>(weights) + index);
+  const uint16_t bits = read_routing(static_cast<const uint16_t*>(weights) + index);
+  float half;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(bits));
+  return dtype == Dtype::kFp16 ? half : __uint_as_float(uint32_t{bits} << 16);
+#else
+  return load_float(weights, dtype, index);
+#endif
+}
+
+// A token has the slots that the caller gave it, and then one for each shared expert.
 struct Routing {
   const void* ids = nullptr;
   const void* weights = nullptr;
@@ -34,14 +47,47 @@ struct Routing {
   Dtype weights_dtype = Dtype::kFp32;
   int experts = 0;
   int top_k = 1;
+  int shared = 0;  // the last of the experts, and of top_k
+  Dtype shared_weights_dtype = Dtype::kFp32;
+  const void* shared_weights = nullptr;  // one for each token; null for ones
 
-  // The slot's local expert, or -1. Ids come from other software, so any value is allowed.
+  // Where a slot is in `ids` and `weights`. The shared ones get -shared to -1.
+  constexpr int place_of(int slot) const {
+    if (shared == 0) return slot;
+    const int token = slot / top_k;
+    const int from_end = slot - (token + 1) * top_k;
+    return from_end < -shared ? slot - token * shared : from_end;
+  }
+
+  // The slot's local expert, or -1.
   ANYFP4_HOST_DEVICE int expert_of(int slot) const {
-    int64_t id = ids_dtype == Dtype::kInt64 ? read_routing(static_cast<const int64_t*>(ids) + slot)
-                                            : read_routing(static_cast<const int32_t*>(ids) + slot);
+    const int place = place_of(slot);
+    const int at = std::max(place, 0);
+    return expert_at(place, ids_dtype == Dtype::kInt64
+                                ? read_routing(static_cast<const int64_t*>(ids) + at)
+                                : read_routing(static_cast<const int32_t*>(ids) + at));
+  }
+
+  // Ids come from other software, so any value is allowed.
+  ANYFP4_HOST_DEVICE int expert_at(int place, int64_t id) const {
     if (expert_map != nullptr)
       id = id >= 0 && id < expert_map_size ? read_routing(expert_map + id) : -1;
-    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+    if (place < 0) return experts + place;
+    return id >= 0 && id < experts - shared ? static_cast<int>(id) : -1;
+  }
+
+  // For a layer whose router weights go on the experts' input.
+  ANYFP4_HOST_DEVICE float input_weight(int slot) const {
+    const int place = place_of(slot);
+    return place >= 0 ? read_weight(weights, weights_dtype, place) : 1;
+  }
+
+  // What the sum multiplies a slot's row by. `scale` is for the routed ones.
+  ANYFP4_HOST_DEVICE float output_weight(int slot, bool weighted, float scale) const {
+    const int place = place_of(slot);
+    if (place >= 0) return weighted ? read_weight(weights, weights_dtype, place) * scale : scale;
+    if (shared_weights == nullptr) return 1;
+    return read_weight(shared_weights, shared_weights_dtype, slot / top_k);
   }
 };
 
@@ -114,13 +160,15 @@ struct GemmStep : Gemm {
   Routing routing;
   Schedule schedule;
 
+  bool activates = false;  // the up GEMM always does, and a linear layer may
+  Activation activation;
+
   // The up GEMM only.
   bool weights_on_input = false;
-  Activation activation;
   const float* out_scale = nullptr;  // [experts, outputs]: the down projection's pre_quant_scale
 
-  constexpr bool gated() const { return stage == Stage::kExpertsUp && activation.gated(); }
-  constexpr int rows() const { return gated() ? 2 * outputs : outputs; }
+  constexpr bool gated() const { return activates && activation.gated(); }
+  constexpr int rows() const { return gated() ? 2 * round_up(outputs, 8) : outputs; }
 
   // With several tokens and no sort, a block must look through the ids for its tile's slots.
   constexpr bool searches() const {
@@ -151,7 +199,7 @@ struct GemmStep : Gemm {
   }
 };
 
-// out[token] = scale * sum over its filled slots of weight * the slot's row of partials
+// out[token] = the sum over its filled slots of output_weight() * the slot's row of partials
 struct SumStep {
   Routing routing;
   const int* row_of_slot = nullptr;  // null without a sort

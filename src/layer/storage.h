@@ -1,6 +1,7 @@
 // A layer's packed weights: a few arrays, which may be the caller's, each with a row to an expert.
 //
 // An expert's rows hold all that is known of it, so they can move to any layer of the same form.
+// The pieces of a shared expert come last.
 // What kernels need to know of the whole layer is worked out from the experts' records whenever the
 // arrays are bound: its span, its lean and its static scales are their largest.
 #pragma once
@@ -61,12 +62,14 @@ class Storage {
     size_t row_bytes = 0;
   };
 
-  // One of the Weights that it was made from: a linear layer's parts, or [gate], up and down.
+  // One of the Weights that it was made from: a linear layer's parts, or [gate], up and down, and
+  // then the same of a shared expert.
   struct Part {
     WeightShape shape;
     bool high_nibble_first = false;
     bool is_down = false;
     int first_row = 0;
+    bool is_shared = false;
     uint64_t signature = 0;
   };
 
@@ -86,7 +89,8 @@ class Storage {
   int64_t rows() const { return experts_; }
   const std::vector<Array>& arrays() const { return arrays_; }
   const std::vector<Part>& parts() const { return parts_; }
-  const MatrixRecord* records() const;  // [experts, parts], on the device
+  int64_t experts_of(const Part& part) const { return part.is_shared ? 1 : experts_ - shared_; }
+  const MatrixRecord* records() const;  // [rows, matrices in a row], on the device
   const Projection& first() const { return first_.projection; }
   const Projection& down() const { return down_.projection; }
   int scale_span() const { return scale_span_; }
@@ -100,13 +104,26 @@ class Storage {
     bool has_pre_quant_scale = false;
   };
 
+  // One matrix of a row: a whole one, or a piece of a shared one.
+  struct Piece {
+    int row;
+    size_t record;
+    WeightShape shape;
+    int64_t first_output;  // in the part's arrays for all its experts
+    int64_t first_input;
+  };
+
+  std::vector<Piece> pieces_of(size_t index) const;
+
   template <typename Visitor>
   void for_each_array(Visitor visit);
   void point_at_arrays();
-  MatrixPlace place_of(const Part& part, int expert, float global_scale) const;
+  MatrixPlace place_of(const Part& part, const Piece& piece, float global_scale) const;
   uint64_t signature_of(const Part& part) const;
-  void pack(const Weight& weight, size_t index, std::vector<MatrixRecord>& records,
-            std::vector<float>& bias) const;
+  void pack(const LayerSpec& spec, size_t index, std::vector<MatrixRecord>& records,
+            std::vector<float>& bias, std::vector<float>& input_scales) const;
+  void pad_with_zeros(const Part& part, const Piece& last) const;
+  void unpack_side_by_side(const WeightShape& shape, std::span<const UnpackJob> jobs) const;
   std::vector<MatrixRecord> read_records() const;
   void take_facts_from(std::span<const MatrixRecord> records);
 
@@ -114,6 +131,9 @@ class Storage {
 
   const Backend* backend_ = nullptr;
   int64_t experts_ = 0;  // 1 for a linear layer
+  int64_t shared_ = 0;   // of those
+  size_t matrices_ = 0;  // in a row
+  bool activates_ = false;
   bool gated_ = false;
   std::vector<Part> parts_;
   Side first_;

@@ -40,7 +40,7 @@ class Family {
   virtual std::vector<Kernel> kernels() const = 0;
   virtual Traits traits(const Kernel& kernel) const = 0;
   virtual Proof proof() const = 0;
-  virtual Arithmetic arithmetic(const Kernel& kernel, Precision allowed) const = 0;
+  virtual Arithmetic arithmetic(const Kernel& kernel) const = 0;
 
   virtual const char* device_refusal(const Kernel& kernel, const Device& device) const = 0;
   virtual const char* refusal(const Kernel& kernel, const Problem& problem) const = 0;

@@ -24,15 +24,18 @@ double further_tiles(double mean, int tile_tokens) {
 Load expected_load(const Problem& problem, int tile_tokens) {
   const auto tokens = static_cast<double>(problem.tokens);
   if (!problem.is_moe()) return {tile_tokens, tokens, 1, std::ceil(tokens / tile_tokens), tokens};
-  const auto experts = static_cast<double>(problem.experts);
-  const auto routed = static_cast<double>(std::max(problem.routed_experts, problem.experts));
-  const double slots = static_cast<double>(problem.slots()) * experts / routed;
-  const double chosen = std::min(static_cast<double>(problem.top_k) / routed, 1.0);
+  const auto shared = static_cast<double>(problem.shared);
+  const double experts = static_cast<double>(problem.experts) - shared;
+  const double top_k = static_cast<double>(problem.top_k) - shared;
+  const double routed = std::max(static_cast<double>(problem.routed_experts), experts);
+  const double slots = tokens * top_k * experts / routed;
+  const double chosen = std::min(top_k / routed, 1.0);
   // One token's count is exact, and must not round up to an extra block.
   const double active = problem.tokens == 1 ? slots : experts * (1 - std::pow(1 - chosen, tokens));
   const double further =
       problem.tokens <= tile_tokens ? 0 : experts * further_tiles(slots / experts, tile_tokens);
-  return {tile_tokens, slots, active, active + further, tokens, true};
+  const double tiles = active + further + shared * std::ceil(tokens / tile_tokens);
+  return {tile_tokens, slots + shared * tokens, active + shared, tiles, tokens, true};
 }
 
 }  // namespace anyfp4::core

@@ -75,7 +75,9 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
   Problem batch = problem;
   batch.tokens = std::max<int64_t>(problem.tokens, 1);
   Plan plan = family.arrange(kernel, batch, device);
-  plan.arithmetic = family.arithmetic(kernel, problem.precision);
+  plan.arithmetic = family.arithmetic(kernel);
+  // The pieces of a shared expert are parts of K, which stay in FP32 at 16 bits.
+  if (problem.shared > 1 && !kernel.quantizes()) plan.arithmetic.rounds_partials = false;
   if (family.traits(kernel).last_resort) {
     plan.estimated_us = INFINITY;
   } else if (problem.tokens > 0) {

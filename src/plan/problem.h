@@ -22,6 +22,9 @@ struct Problem {
   int lean = 0;               // see pack/lean.h
   Precision precision = Precision::kA16;
   bool batch_invariant = false;
+  bool activates = false;  // these two are for a linear layer that ends in an activation
+  bool gated = false;
+  int64_t shared = 0;  // the last experts, which every token takes. `top_k` counts them too
 
   int64_t tokens = 0;
   int64_t top_k = 1;
@@ -29,6 +32,7 @@ struct Problem {
   Dtype dtype = Dtype::kBf16;
 
   bool is_moe() const { return experts > 0; }
+  int64_t outputs() const { return is_moe() ? down.rows : first.rows / (gated ? 2 : 1); }
   int64_t slots() const { return tokens * top_k; }
   // An expert's.
   int64_t stored_bytes() const { return first.stored_bytes() + down.stored_bytes(); }

@@ -176,3 +176,15 @@ def test_no_main_loop_spills():
         if any(re.search(r"\b(LDL|STL)\b", line) for loop in loops for line in loop):
             spilling.append(function)
     assert not spilling
+
+
+def test_no_copy_takes_its_cache_policy_from_an_odd_register():
+    """ptxas 13.0 can emit that, and it is an illegal instruction; see ptx/memory.cuh."""
+    wanted = named("8portable|8per_slot")
+    if not wanted:
+        pytest.skip("this build has no GPU code")
+    for function, listing in disassemble(wanted).items():
+        copies = [line for _, line in listing if "LDGSTS" in line]
+        assert copies and not any(re.search(r"desc\[UR\d*[13579]\]", own) for own in copies), (
+            function
+        )

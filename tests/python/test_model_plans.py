@@ -300,7 +300,7 @@ def test_sm121_gets_what_sm120_does(tmp_path):
 def test_the_default_plan_of_gpt_oss_suggests_a8(tmp_path):
     plan = prefill_of_experts(tmp_path, "gpt-oss-120b", "sm_120")
     assert plan["kernel_after_tune"].startswith("sm80_prefill")
-    assert "`--precision a8`" in plan["notes"][0] and "sm120_mxfp8" in plan["notes"][0]
+    assert "`--precision a8`" in plan["notes"][-1] and "sm120_mxfp8" in plan["notes"][-1]
     for gpu, precision in (("sm_120", "a16"), ("sm_86", None)):
         plan = prefill_of_experts(tmp_path, "gpt-oss-120b", gpu, precision=precision)
         assert "--precision" not in str(plan["notes"])

@@ -109,14 +109,19 @@ class Linear(nn.Linear, torch.nn.Linear):  # type: ignore[misc]
 
 class Experts(nn.MoE):
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        shared_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         x, device = hidden_states, self._buffers["storage_0"].device
         dtype = _dtype_for(x, device)
         if x.device == device and x.dtype == dtype:
-            return super().forward(x, top_k_index, top_k_weights)
+            return super().forward(x, top_k_index, top_k_weights, shared_weights)
         routing = top_k_index.to(device), top_k_weights.to(device)
-        return super().forward(x.to(device, dtype), *routing).to(x)
+        shares = None if shared_weights is None else shared_weights.to(device)
+        return super().forward(x.to(device, dtype), *routing, shares).to(x)
 
 
 class Llama4Moe(torch.nn.Module):  # type: ignore[misc]

@@ -3,6 +3,19 @@
 
 namespace anyfp4::core::ptx {
 
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel starts once every block has called this, or exited.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Waits until the previous kernel has finished, and then lets the next one start.
 //
 // Every thread of every kernel of ours calls this before it exits, and before it writes what the
@@ -10,10 +23,8 @@ namespace anyfp4::core::ptx {
 // overlap is this one: before its own wait it can read whatever is older, such as weights, or the
 // schedule of an MoE's second GEMM.
 __device__ inline void follow_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+  wait_for_previous_kernel();
+  let_next_kernel_start();
 }
 
 }  // namespace anyfp4::core::ptx

@@ -25,6 +25,10 @@ __device__ inline T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
+__device__ inline void store_shared(uint32_t address, const uint32_t (&v)[4]) {
+  *static_cast<uint4*>(__cvta_shared_to_generic(address)) = {v[0], v[1], v[2], v[3]};
+}
+
 __device__ inline void store_shared(uint32_t address, const float (&v)[4]) {
   *static_cast<float4*>(__cvta_shared_to_generic(address)) = {v[0], v[1], v[2], v[3]};
 }
@@ -38,6 +42,11 @@ __device__ inline void prefetch_bytes(const void* pointer, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
 #endif
+}
+
+// Tells L2 that 128 aligned bytes need never be written to memory. Their value is then undefined.
+__device__ inline void discard_line(const void* pointer) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(pointer) : "memory");
 }
 
 // pointer + a x b bytes, in one instruction. Left alone, the compiler takes two or three.
@@ -82,6 +91,14 @@ __device__ inline void load_matrices(uint32_t (&v)[4], uint32_t address) {
                : "memory");
 }
 
+// The same transposed: lane 4 c + t receives column c of rows 2 t and 2 t + 1.
+__device__ inline void load_transposed(uint32_t (&v)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Copies kBytes if `present`, and otherwise writes zeros and reads nothing. Unless `enabled` it
 // does nothing at all: a predicate, unlike a branch, leaves a main loop in one piece to schedule.
 template <int kBytes, bool kThroughL1 = (kBytes < 16)>
@@ -99,6 +116,25 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool enabled = 
     ANYFP4_COPY("cg");
   }
 #undef ANYFP4_COPY
+}
+
+// a + b, for an address in shared memory that ptxas mustn't take apart again. In a cluster its top
+// byte is the block's rank.
+__device__ inline uint32_t whole_sum(uint32_t a, uint32_t b) { return min(a + b, 0x7FFFFFFFU); }
+
+// Copies 16 bytes that won't be read again, and that L2 should give up first. Otherwise a layer's
+// weights push out all that the kernels around it use, their code included.
+//
+// If ptxas finds a uniform register to add to `to`, it emits an illegal instruction, so that must
+// come from whole_sum(). A test looks for that instruction in every image.
+__device__ inline void copy_async_once(uint32_t to, const void* from, bool enabled) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %2, 0;"
+      "@on cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }" ::"r"(to),
+      "l"(from), "r"(int{enabled}), "l"(policy)
+      : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -39,12 +39,14 @@ __device__ inline void store_singly(T* out, const Quad& v, int room) {
   }
 }
 
-__device__ inline float router_weight(const Routing& routing, int slot) {
-  if (routing.weights_dtype == Dtype::kBf16)
-    return read_routing(static_cast<const Bf16*>(routing.weights) + slot);
-  if (routing.weights_dtype == Dtype::kFp16)
-    return read_routing(static_cast<const Fp16*>(routing.weights) + slot);
-  return read_routing(static_cast<const float*>(routing.weights) + slot);
+// `whole` is what takes_quads() said.
+template <typename T>
+__device__ inline void store_some(T* out, const Quad& v, bool whole, int room) {
+  if (whole) {
+    store_quad(out, v);
+  } else {
+    store_singly(out, v, room);
+  }
 }
 
 }  // namespace anyfp4::core

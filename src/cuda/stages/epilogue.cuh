@@ -6,6 +6,7 @@
 
 #include "cuda/stages/block.cuh"
 #include "cuda/stages/elements.cuh"
+#include "cuda/stages/warp_output.cuh"
 
 namespace anyfp4::core {
 
@@ -79,9 +80,6 @@ class RowQuad {
   Quad bias_;
 };
 
-__device__ inline float factor_of(float factor, int /*token*/) { return factor; }
-__device__ inline float factor_of(const float* factors, int token) { return factors[token]; }
-
 // Finishes the tile's tokens from `first_token` on, as many as `sums` holds. Their sums are first
 // multiplied by `factors`: one number, or an array with one for each of the tile's tokens.
 template <typename T, int kSplits, typename Factors>
@@ -111,13 +109,15 @@ __device__ inline void finish_tokens(const Block& block, const Sums& sums, int f
     }
   };
   T* const out = static_cast<T*>(gemm.out);
+  const int room = gemm.outputs - column;
+  const bool whole = takes_quads(out + column, gemm.out_stride, room);
 
   // A down GEMM's rows of BF16 are stored as a linear layer's are.
   if (gemm.stage == Stage::kExpertsDown && gemm.partials == Partials::kFp32) {
     for_each_token(static_cast<float*>(gemm.out), [&](int token, int, float factor, float* to) {
       store_quad(to, rows(token, factor));
     });
-  } else if (gemm.stage == Stage::kExpertsUp) {
+  } else if (gemm.activates) {
     const RowQuad<kSplits> up_rows(block, gemm.weights, sums, gated ? row + 8 : row);
     const Quad out_scale =
         gemm.out_scale != nullptr
@@ -126,20 +126,20 @@ __device__ inline void finish_tokens(const Block& block, const Sums& sums, int f
     gemm.activation.visit([&](auto activate) {
       for_each_token(out, [&](int token, int out_row, float factor, T* to) {
         // A GEMM is linear, so a weight on its input can wait until here.
-        if (gemm.weights_on_input) factor *= router_weight(gemm.routing, gemm.slot(out_row));
+        if (gemm.weights_on_input) factor *= gemm.routing.input_weight(gemm.slot(out_row));
         const Quad gate = rows(token, factor);
         Quad y = up_rows(token, factor);
 #pragma unroll
         for (int i = 0; i < 4; ++i) y[i] = activate(gate[i], y[i]) * out_scale[i];
-        store_quad(to, y);
+        store_some(to, y, whole, room);
       });
     });
-  } else if (takes_quads(out + column, gemm.out_stride, gemm.outputs - column)) {
+  } else if (whole) {
     for_each_token(
         out, [&](int token, int, float factor, T* to) { store_quad(to, rows(token, factor)); });
   } else {
     for_each_token(out, [&](int token, int, float factor, T* to) {
-      store_singly(to, rows(token, factor), gemm.outputs - column);
+      store_singly(to, rows(token, factor), room);
     });
   }
 }
@@ -150,6 +150,9 @@ template <typename T, int kSplits, int kSlice, int kStrips, int kTokenTiles, typ
 __device__ inline void finish_block(const Block& block,
                                     const float (&sums)[kStrips][kTokenTiles][4], Factors factors) {
   static_assert(kSlice % 8 == 0);
+  if constexpr (kSplits == 1 && kStrips == 2 && 8 * kTokenTiles % kWarpOutputTokens == 0) {
+    if (finishes_by_warps(block.gemm)) return finish_by_warps<T>(block, sums, factors);
+  }
   const Sums staged(block, kSplits, kSlice);
   const int warp_row = block.row_warp * kStrips * kStripRows;
 #pragma unroll 1

@@ -44,10 +44,11 @@ class InputPipe {
   }
 
   // Missing tokens are never copied. They give junk that nothing stores.
+  template <int kMostTokens = kTokens>
   __device__ void copy(uint32_t stage_offset, int step) const {
     const int element = step * kPieces * kPieceElements;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (int pass = 0; pass < ceil_div(kMostTokens, kTokensPerPass); ++pass) {
       const int first_token = pass * kTokensPerPass;
       // With four tokens to a pass, every other one needs the other half of the swizzle.
       const uint32_t to = (to_ ^ first_token % 8 * 16) + first_token * kRowBytes;
@@ -56,10 +57,11 @@ class InputPipe {
     }
   }
 
-  // The B operands of all tokens for one MMA's columns: b[i] holds tokens 16 i to 16 i + 15.
-  __device__ void read(uint32_t stage_offset, int mma, uint32_t (&b)[kTokens / 16][4]) const {
+  // The B operands for one MMA's columns: b[i] holds tokens 16 i to 16 i + 15.
+  template <int kSixteens>
+  __device__ void read(uint32_t stage_offset, int mma, uint32_t (&b)[kSixteens][4]) const {
 #pragma unroll
-    for (int i = 0; i < kTokens / 16; ++i) {
+    for (int i = 0; i < kSixteens; ++i) {
       ptx::load_matrices(b[i], read_[mma] + stage_offset + 16 * i * kRowBytes);
     }
   }

@@ -9,7 +9,8 @@
 
 namespace anyfp4::core {
 
-template <typename L, int kBlock, int kStrips, int kTiles>
+// kOnce is for tiles of so few tokens that a layer seldom has two.
+template <typename L, int kBlock, int kStrips, int kTiles, bool kOnce = true>
 class WeightPipe {
   static constexpr bool kTiled = L::kLayout == Layout::kTiled;
   static constexpr uint32_t kLanes = 32 / kTiles;  // to a tile
@@ -67,21 +68,23 @@ class WeightPipe {
     constexpr Geometry kAny{128, 256, kBlock};
     constexpr uint32_t kTileStep = L::chunk_offset(kAny, 0, 2) - L::chunk_offset(kAny, 0, 0);
     const uint32_t tile = min(first_tile + own_tile_, last_tile_);
+    const uint32_t codes_to = kOnce ? ptx::whole_sum(codes_to_, offset) : codes_to_ + offset;
+    const uint32_t scales_to = kOnce ? ptx::whole_sum(scales_to_, offset) : scales_to_ + offset;
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
 #pragma unroll
       for (int half = 0; half < kTiles; ++half) {
-        ptx::copy_async<16>(
-            codes_to_ + offset + s * kStripBytes + TiledLayout::chunk_in_tile(8 * half, 0),
-            codes_[s] + uint64_t{tile} * kTileStep + int64_t{half * 16} * eight_rows_, enabled);
+        copy_piece<16>(codes_to + s * kStripBytes + TiledLayout::chunk_in_tile(8 * half, 0),
+                       codes_[s] + uint64_t{tile} * kTileStep + int64_t{half * 16} * eight_rows_,
+                       enabled);
       }
     }
     const uint64_t scale_step =
         kTiled ? uint64_t{tile} * kTileStep : uint64_t{tile * kScalesPerRow / 4} * 512;
 #pragma unroll
     for (int i = 0; i < kScaleCopies; ++i) {
-      ptx::copy_async<kScaleBytes>(scales_to_ + offset + i * kLanes / kScalePieces * kStripBytes,
-                                   scales_[i] + scale_step, enabled && copies_scales_);
+      copy_piece<kScaleBytes>(scales_to + i * kLanes / kScalePieces * kStripBytes,
+                              scales_[i] + scale_step, enabled && copies_scales_);
     }
   }
 
@@ -95,6 +98,15 @@ class WeightPipe {
   }
 
  private:
+  template <int kBytes>
+  __device__ static void copy_piece(uint32_t to, const uint8_t* from, bool enabled) {
+    if constexpr (kOnce && kBytes == 16) {
+      ptx::copy_async_once(to, from, enabled);
+    } else {
+      ptx::copy_async<kBytes>(to, from, enabled);
+    }
+  }
+
   const uint8_t* codes_[kStrips];
   const uint8_t* scales_[kScaleCopies];
   int eight_rows_;  // in chunks

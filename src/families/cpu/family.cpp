@@ -16,7 +16,7 @@ class CpuFamily final : public Family {
     return {.on_gpu = false, .last_resort = true, .batch_invariant = true};
   }
   Proof proof() const override { return Proof::kRan; }
-  Arithmetic arithmetic(const Kernel&, Precision) const override { return {}; }
+  Arithmetic arithmetic(const Kernel&) const override { return {}; }
   const char* device_refusal(const Kernel&, const Device&) const override { return nullptr; }
   const char* refusal(const Kernel&, const Problem&) const override { return nullptr; }
 

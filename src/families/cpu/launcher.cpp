@@ -12,15 +12,11 @@
 namespace anyfp4::core::cpu {
 namespace {
 
-float router_weight(const Routing& routing, int slot) {
-  return load_float(routing.weights, routing.weights_dtype, slot);
-}
-
 void finish_strip(const GemmStep& step, Dtype dtype, int expert, int first_row, int out_row,
                   StripSums y) {
   const Packed& weights = step.weights;
   const int64_t first = weights.row_index(expert, first_row);
-  const float factor = step.weights_on_input ? router_weight(step.routing, step.slot(out_row)) : 1;
+  const float factor = step.weights_on_input ? step.routing.input_weight(step.slot(out_row)) : 1;
   for (int r = 0; r < kStripRows; ++r) {
     const float scale = weights.expert_scales != nullptr ? weights.expert_scales[expert]
                                                          : weights.row_scales[first + r];
@@ -30,7 +26,7 @@ void finish_strip(const GemmStep& step, Dtype dtype, int expert, int first_row, 
   const int column = step.gated() ? first_row / 2 : first_row;
   const int count = std::min(kStripRows - up_row, step.outputs - column);
   const Dtype stored = step.stage == Stage::kLinear ? dtype : Dtype::kFp32;
-  if (step.stage == Stage::kExpertsUp) {
+  if (step.activates) {
     step.activation.visit([&](auto activate) {
       for (int r = 0; r < count; ++r) {
         const int64_t index = int64_t{expert} * step.outputs + column + r;
@@ -150,14 +146,13 @@ void sum(const SumStep& step) {
       for (int slot = token * routing.top_k; slot < (token + 1) * routing.top_k; ++slot) {
         const int64_t row = step.row(slot);
         if (row < 0) continue;
-        const float weight = step.weighted ? router_weight(routing, slot) : 1;
+        const float weight = routing.output_weight(slot, step.weighted, step.scale);
         const float* partial =
             static_cast<const float*>(step.partials) + row * step.columns + first;
         for (int i = 0; i < count; ++i) total[i] += weight * partial[i];
       }
       for (int i = 0; i < count; ++i) {
-        store_float(step.out, step.dtype, token * step.out_stride + first + i,
-                    total[i] * step.scale);
+        store_float(step.out, step.dtype, token * step.out_stride + first + i, total[i]);
       }
     }
   }

@@ -1,6 +1,6 @@
 #include "plan/family.h"
 
-#include "families/hopper_experts/kernels.h"
+#include "families/hopper_experts/launches.h"
 #include "plan/cost.h"
 #include "plan/workspace.h"
 
@@ -21,6 +21,8 @@ const Fitted kTailJobs("hopper_experts: kTailJobs", 0.62);
 const Fitted kShareOfMemoryRate("hopper_experts: kShareOfMemoryRate", 0.952);
 // Where a stage has 64 columns.
 const Fitted kShareInShortRuns("hopper_experts: kShareInShortRuns", 0.774);
+// What quantizing the intermediate costs as jobs, against a pass of its own.
+const Fitted kShareOfQuantizing("hopper_experts: kShareOfQuantizing", 0.5);
 
 // As long as its MMAs and epilogues, or as its bytes.
 double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Load& load,
@@ -40,8 +42,7 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
       stage_steps(kernel) * step_columns(kernel) > 64 ? kShareOfMemoryRate : kShareInShortRuns;
   const double memory_us =
       load.experts * static_cast<double>(shape.stored_bytes()) / (share * device.bytes_per_us);
-  return kLaunchUs + kTailJobs * job_us + overlapped(busy_us, memory_us) +
-         estimate_quantize_us(kernel, shape, load, device);
+  return kLaunchUs + kTailJobs * job_us + overlapped(busy_us, memory_us);
 }
 
 class HopperExpertsFamily final : public Family {
@@ -54,9 +55,8 @@ class HopperExpertsFamily final : public Family {
 
   Proof proof() const override { return Proof::kRan; }
 
-  // Where weights take most of the time, FP8 is no faster, but the bytes of the partials count.
-  Arithmetic arithmetic(const Kernel& kernel, Precision allowed) const override {
-    return {.input = kernel.input, .rounds_partials = allowed != Precision::kA16};
+  Arithmetic arithmetic(const Kernel& kernel) const override {
+    return {.input = kernel.input, .rounds_partials = true};
   }
 
   const char* device_refusal(const Kernel&, const Device& device) const override {
@@ -75,7 +75,11 @@ class HopperExpertsFamily final : public Family {
 
   double estimate_us(const Plan& plan, const Problem& problem,
                      const Device& device) const override {
-    return estimate_passes_us(plan, problem, device, estimate_gemm_us);
+    const Kernel& kernel = plan.kernel();
+    return estimate_passes_us(plan, problem, device, estimate_gemm_us) +
+           estimate_quantize_us(kernel, problem.first, plan.load, device) +
+           estimate_quantize_us(kernel, problem.down, plan.load.of_down(), device) *
+               (runs_in_one_launch(kernel, problem) ? kShareOfQuantizing : 1.0);
   }
 
   size_t workspace_bytes(const Problem& problem, const Device&) const override {

@@ -9,12 +9,39 @@
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
+#include "families/hopper_experts/head_start.cuh"
 #include "families/hopper_experts/loader.cuh"
 #include "families/hopper_experts/main_loop.cuh"
 #include "families/hopper_experts/output.cuh"
+#include "families/hopper_experts/quantize.cuh"
 #include "families/hopper_experts/scheduler.cuh"
 
 namespace anyfp4::core::hopper_experts {
+
+// The warps take the job's rows in turn.
+template <typename In, int kBlock, int kIndex>
+__device__ __forceinline__ void quantize(const Params& params, const Shared<kBlock, kIndex>& shared,
+                                         const Job<kIndex>& job, int warp,
+                                         MainLoop<In, kBlock, kIndex>& loop) {
+  const Quantizing& step = params.quantizing;
+  const uint32_t zeros = ptx::shared_address(&shared.rest.zeros);
+  int in_stage = warp;
+  int row = uniform(job.first) + warp;
+  const int end = uniform(job.first + job.tokens);
+  loop.for_each_stage(uniform(job.steps), [&](uint32_t stage) {
+    constexpr int kWarps = kKernels[kIndex].warps();
+#pragma unroll 1
+    for (; in_stage < step.stage_rows && row < end; in_stage += kWarps, row += kWarps) {
+      const uint32_t from = shared.rows_to_quantize(stage) + in_stage * step.row_bytes;
+      if (params.gemms[0].dtype == Dtype::kBf16) {
+        quantize_row<Bf16, kBlock>(step, row, from, zeros);
+      } else {
+        quantize_row<Fp16, kBlock>(step, row, from, zeros);
+      }
+    }
+    in_stage -= step.stage_rows;
+  });
+}
 
 template <typename In, int kBlock, int kIndex>
 __device__ __forceinline__ void consume(const Params& params, Shared<kBlock, kIndex>& shared,
@@ -26,10 +53,12 @@ __device__ __forceinline__ void consume(const Params& params, Shared<kBlock, kIn
     const Job<kIndex>& job = shared.rest.jobs[jobs.stage()];
     const int tokens = uniform(job.tokens);
     if (tokens == 0) return;
-    if (warp / 4 < uniform(job.warpgroups)) {
+    if (job.quantizes()) {
+      quantize(params, shared, job, warp, loop);
+    } else if (warp / 4 < uniform(job.warpgroups)) {
       float sums[kKernels[kIndex].tokens / 8][4];
       loop.multiply(uniform(job.steps), tokens, sums);
-      output.finish(params.gemms[uniform(job.gemm)], job, tokens, sums);
+      output.finish(job.gemm(params), job, tokens, sums);
     } else {
       loop.skip(uniform(job.steps));
     }
@@ -59,11 +88,14 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
     shared.stage_ring().init(kLoaderThreads + 1, kKernel.warps());  // One is for the weights.
     shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
     ptx::fence_async_proxy();
+    shared.rest.zeros = {};
   }
   if (kKernel.is_fp8() && thread < 256) {
     shared.rest.table[thread] = fp8_magnitudes(params.gemms[0].step.weights.scale_code, thread);
   }
+  if (thread < 32) shared.rest.busy_experts[thread] = 0;
   __syncthreads();
+  if (params.head_bytes > 0) prefetch_first_job(params, shared.rest.busy_experts, thread);
   ptx::follow_previous_kernel();
 
   if (const int producer = warp - kKernel.warps(); producer >= 0) {

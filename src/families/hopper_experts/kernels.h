@@ -24,4 +24,11 @@ constexpr int stage_steps(const Kernel& kernel) {
   return !kernel.is_fp8() && kernel.tokens <= 80 ? 2 : 1;
 }
 
+// How much of the intermediate a stage holds for quantizing: it takes the place of the inputs or of
+// the weights, whichever has more room in either format.
+constexpr int kLeastFp8StripBytes = 2 * TiledLayout::tile_bytes(32);
+constexpr int stage_bytes_to_quantize(const Kernel& kernel) {
+  return std::max(kernel.tokens * kInputRowBytes, kernel.row_warps * kLeastFp8StripBytes);
+}
+
 }  // namespace anyfp4::core::hopper_experts

@@ -29,6 +29,10 @@ class Loader {
       const Job<kIndex>& job = shared_.rest.jobs[jobs.stage()];
       const int tokens = uniform(job.tokens);
       if (tokens == 0) break;
+      if (job.quantizes()) {
+        load_to_quantize(job, tokens);
+        continue;
+      }
       with_constant<kStep, round_up(kKernel.tokens, kStep), kStep>(
           tokens, [&]<int kWidth>() { load<kWidth / kPassTokens>(job, tokens); });
     }
@@ -38,10 +42,29 @@ class Loader {
   }
 
  private:
+  // The rows follow each other, so a stage is one copy.
+  __device__ void load_to_quantize(const Job<kIndex>& job, int rows) {
+    const Quantizing& step = params_.quantizing;
+    const uint8_t* from = step.rows + int64_t{uniform(job.first)} * step.row_bytes;
+    if (warp_ == 0) Memory::ask_for_job();
+    if (warp_ == 1) ptx::fence_async_proxy_global();  // Ordinary stores wrote them.
+#pragma unroll 1
+    for (; rows > 0; rows -= step.stage_rows, ring_.advance()) {
+      const uint32_t bytes = min(rows, step.stage_rows) * step.row_bytes;
+      ring_.wait_until_empty();
+      if (warp_ == 1 && ptx::elect()) {
+        ptx::arrive_expecting(ring_.full(), bytes);
+        ptx::copy_bytes(shared_.rows_to_quantize(ring_.stage()), from, bytes, ring_.full());
+      }
+      ptx::arrive_after_copies(ring_.full());
+      from += bytes;
+    }
+  }
+
   // Missing tokens, and strips past the expert's end, give junk that nothing stores.
   template <int kPasses>
   __device__ __forceinline__ void load(const Job<kIndex>& job, int tokens) {
-    const ExpertsGemm& gemm = params_.gemms[uniform(job.gemm)];
+    const ExpertsGemm& gemm = job.gemm(params_);
     const int stages = ceil_div(uniform(job.steps), Memory::kSteps);
     const int warpgroups = uniform(job.warpgroups);
     const int first_strip = uniform(job.first_strip);

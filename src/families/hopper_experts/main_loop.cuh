@@ -33,9 +33,17 @@ class MainLoop {
   // For a warpgroup with no rows. If it ran ahead, it would take a barrier's old phase for a new
   // one.
   __device__ void skip(int steps) {
+    for_each_stage(ceil_div(steps, Memory::kSteps), [](uint32_t /*stage*/) {});
+  }
+
+  // Calls visit(stage) for each of a job's stages, and then releases it.
+  template <typename Visitor>
+  __device__ __forceinline__ void for_each_stage(int stages, Visitor visit) {
 #pragma unroll 1
-    for (; steps > 0; steps -= Memory::kSteps, ring_.advance()) {
+    for (; stages > 0; --stages, ring_.advance()) {
       ring_.wait_until_full();
+      visit(ring_.stage());
+      __syncwarp();
       if (ptx::elect()) ptx::arrive(ring_.empty(), 1);
     }
   }

@@ -23,11 +23,23 @@ struct ExpertsGemm {
   Dtype dtype = Dtype::kBf16;  // of the up GEMM's output
 };
 
+// Between the GEMMs in FP8, each row of the intermediate is rounded into its own first half.
+struct Quantizing {
+  uint8_t* rows = nullptr;
+  uint32_t row_bytes = 0;
+  int stage_rows = 0;
+  float* scales = nullptr;
+  float static_scale = 0;
+};
+
 struct Params {
   std::array<ExpertsGemm, 2> gemms;
+  Quantizing quantizing;
   JobOrder order;
   uint32_t* tickets = nullptr;
-  uint64_t cache_policy = 0;  // for the weights
+  uint64_t cache_policy = 0;   // for the weights
+  uint32_t head_bytes = 0;     // of each strip of a block's first job, to prefetch
+  bool finds_experts = false;  // for that; otherwise it takes each expert to have a tile
 };
 
 template <int kBlock>

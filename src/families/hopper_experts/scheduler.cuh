@@ -22,10 +22,16 @@ class Scheduler {
 
   __device__ __forceinline__ void run() {
     const uint32_t tiles = read_routing(&params_.gemms[0].step.schedule.tally->tiles);
+    JobOrder::Run run;
     for (uint32_t ticket; (ticket = take_ticket()) < params_.order.jobs(tiles);) {
-      const JobOrder::Place place = params_.order.place(ticket, tiles);
-      describe(place);
-      if (place.gemm == 1) wait_for_inputs(place.tile);
+      const JobOrder::Place place = params_.order.place(ticket, tiles, run);
+      const int4 loaded = __ldcg(reinterpret_cast<const int4*>(tile_at(place.tile)));
+      const TokenTile tile{loaded.x, loaded.y, loaded.z};
+      if (!kKernel.is_fp8() || place.phase != kQuantizing) {
+        describe_gemm(place, tile);
+      } else if (!describe_quantizing(place, tile)) {
+        continue;
+      }
       publish();
       retire_down_to(Memory::kJobs - 1);
       // Not sooner, since a job taken early may end up waiting on a slow block.
@@ -42,13 +48,34 @@ class Scheduler {
     return uniform(threadIdx.x == 0 ? atomicInc(params_.tickets, INT_MAX) : 0);
   }
 
-  __device__ __forceinline__ void describe(const JobOrder::Place& place) const {
-    const ExpertsGemm& gemm = params_.gemms[place.gemm];
+  __device__ TokenTile* tile_at(uint32_t index) const {
+    return params_.gemms[0].step.schedule.tiles + index;
+  }
+
+  // A short tile may leave it no row, and then there is no job.
+  __device__ bool describe_quantizing(const JobOrder::Place& place, const TokenTile& tile) {
+    const int share = ceil_div(tile.count, static_cast<int>(params_.order.parts[kQuantizing]));
+    const int rows = min(share, tile.count - static_cast<int>(place.part) * share);
+    if (rows <= 0) return false;
+    if (threadIdx.x == 0) {
+      Job<kIndex>& job = shared_.rest.jobs[next_.stage()];
+      job.phase = kQuantizing;
+      job.tile = place.tile;
+      job.first = tile.first + place.part * share;
+      job.tokens = rows;
+      job.steps = ceil_div(rows, params_.quantizing.stage_rows);
+    }
+    wait_for_inputs(place.tile, 0);
+    return true;
+  }
+
+  __device__ __forceinline__ void describe_gemm(const JobOrder::Place& place,
+                                                const TokenTile& tile) {
+    const ExpertsGemm& gemm = params_.gemms[place.phase / kDownGemm];
     const GemmStep& step = gemm.step;
     const Packed& weights = step.weights;
-    const int4 tile = __ldcg(reinterpret_cast<const int4*>(step.schedule.tiles + place.tile));
     const auto [expert, first, tokens, finished] = tile;
-    const int first_row = gemm.first_warpgroup(place.row_block) * kWarpgroupRows;
+    const int first_row = gemm.first_warpgroup(place.part) * kWarpgroupRows;
 
     Job<kIndex>& job = shared_.rest.jobs[next_.stage()];
     for (int row = 4 * threadIdx.x; row < min(job.kRows, weights.geometry.rows - first_row);
@@ -59,16 +86,19 @@ class Scheduler {
                           weights.bias != nullptr);
     }
     if (threadIdx.x == 0) {
-      job.gemm = place.gemm;
+      job.phase = place.phase;
       job.tile = place.tile;
       job.expert = expert;
       job.first = first;
       job.tokens = tokens;
       job.first_row = first_row;
       job.first_strip = expert * (weights.geometry.rows / kStripRows) + first_row / kStripRows;
-      job.warpgroups = gemm.warpgroups + (place.row_block < gemm.wide_blocks ? 1 : 0);
+      job.warpgroups = gemm.warpgroups + (place.part < gemm.wide_blocks ? 1 : 0);
       job.steps = gemm.steps;
     }
+
+    // In FP8 the tokens' scales are among them.
+    if (place.phase == kDownGemm) wait_for_inputs(place.tile, kKernel.is_fp8() ? tokens : 0);
 
     // One kind of load at a time, so that a lane's are all in flight together.
     constexpr int kOwn = ceil_div(kKernel.tokens, 32);
@@ -86,7 +116,7 @@ class Scheduler {
       // A GEMM is linear, so a weight on its input can wait until the epilogue.
       if (step.weights_on_input) {
 #pragma unroll
-        for (int i = 0; i < kOwn; ++i) factors[i] *= router_weight(step.routing, rows[i]);
+        for (int i = 0; i < kOwn; ++i) factors[i] *= step.routing.input_weight(rows[i]);
       }
 #pragma unroll
       for (uint32_t& row : rows) row /= step.routing.top_k;
@@ -104,9 +134,9 @@ class Scheduler {
   }
 
   // Some of the jobs that it waits for may be this block's own.
-  __device__ void wait_for_inputs(uint32_t tile) {
-    const int* finished = &params_.gemms[0].step.schedule.tiles[tile].finished;
-    while (__any_sync(~0U, ptx::load_acquiring(finished) < params_.order.row_blocks[0])) {
+  __device__ void wait_for_inputs(uint32_t tile, int quantized_rows) {
+    const int wanted = params_.order.parts[kFirstGemm] + quantized_rows;
+    while (__any_sync(~0U, ptx::load_acquiring(&tile_at(tile)->finished) < wanted)) {
       retire_down_to(Memory::kJobs);
     }
   }
@@ -124,8 +154,8 @@ class Scheduler {
     for (; open_ > most || (open_ > 0 && __all_sync(~0U, oldest_.is_released())); --open_) {
       oldest_.wait_until_released();
       const Job<kIndex>& job = shared_.rest.jobs[oldest_.stage()];
-      if (threadIdx.x == 0 && job.gemm == 0 && params_.order.row_blocks[1] > 0) {
-        ptx::add_releasing(&params_.gemms[0].step.schedule.tiles[job.tile].finished, 1);
+      if (threadIdx.x == 0 && job.phase != kDownGemm && params_.order.parts[kDownGemm] > 0) {
+        ptx::add_releasing(&tile_at(job.tile)->finished, job.phase == kQuantizing ? job.tokens : 1);
       }
       oldest_.advance();
     }

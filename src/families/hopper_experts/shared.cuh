@@ -4,35 +4,29 @@
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/ring.cuh"
+#include "cuda/stages/with_constant.cuh"
 #include "families/hopper_experts/params.h"
 
 namespace anyfp4::core::hopper_experts {
 
 constexpr int kLoaderThreads = 96;
 
-// Calls visit.operator()<n>() with the least of kLeast, kLeast + kStep, ... kMost that isn't under
-// `value`. A wgmma's width is part of the instruction, and registers can't be indexed at run time.
-template <int kLeast, int kMost, int kStep, typename Visitor>
-__device__ __forceinline__ void with_constant(int value, Visitor visit) {
-  constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
-  if constexpr (kLeast == kMost) {
-    visit.template operator()<kMost>();
-  } else if (value <= kMiddle) {
-    with_constant<kLeast, kMiddle, kStep>(value, visit);
-  } else {
-    with_constant<kMiddle + kStep, kMost, kStep>(value, visit);
-  }
-}
-
 // Only through a shuffle does ptxas keep what follows from a value in uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
-// One tile of tokens times one block of rows, of either GEMM.
+// One tile of tokens times one block of rows, of either GEMM, or some of its tokens to quantize.
 template <int kIndex>
 struct Job {
   static constexpr int kRows = kKernels[kIndex].row_warps * kStripRows;
 
-  int gemm;
+  __device__ bool quantizes() const {
+    return kKernels[kIndex].is_fp8() && uniform(phase) == kQuantizing;
+  }
+  __device__ const ExpertsGemm& gemm(const Params& params) const {
+    return params.gemms[uniform(phase) / kDownGemm];
+  }
+
+  int phase;
   int tile;
   int expert;
   int first;
@@ -65,6 +59,8 @@ struct Shared {
     uint8_t outputs[kWarpgroups][2][kSliceTokens][2 * kWarpgroupRows];
     Job<kIndex> jobs[kJobs];
     uint2 table[kKernel.is_fp8() ? 256 : 1];  // of FP8 weights
+    uint4 zeros;
+    uint32_t busy_experts[32];  // a bit for each
     uint64_t job_barriers[kJobs][2];
   };
 
@@ -74,6 +70,13 @@ struct Shared {
 
   __device__ auto stage_ring() const { return Ring<kStages>(ptx::shared_address(stage_barriers)); }
   __device__ auto job_ring() const { return Ring<kJobs>(ptx::shared_address(rest.job_barriers)); }
+
+  __device__ uint32_t rows_to_quantize(uint32_t stage) const {
+    constexpr int kBytes = stage_bytes_to_quantize(kKernel);
+    static_assert(kBytes <= std::max(sizeof(Inputs), sizeof(Weights)));
+    return ptx::shared_address(kBytes <= sizeof(Inputs) ? &inputs[stage][0][0][0]
+                                                        : weights[stage][0]);
+  }
 
   // A loading warp tells the scheduler that it is near the end of its job.
   __device__ static void ask_for_job() { ptx::arrive_at(kWarpgroups + 1, 64); }

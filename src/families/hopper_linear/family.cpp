@@ -133,7 +133,7 @@ class HopperLinearFamily final : public Family {
   }
 
   Proof proof() const override { return Proof::kRan; }
-  Arithmetic arithmetic(const Kernel& kernel, Precision) const override { return {kernel.input}; }
+  Arithmetic arithmetic(const Kernel& kernel) const override { return {kernel.input}; }
 
   const char* device_refusal(const Kernel& kernel, const Device& device) const override {
     if (device.capability != 90) return "it is for sm_90";

@@ -15,12 +15,15 @@ const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) 
 Params params_of(const Launch& launch, const GemmStep& step) {
   const Kernel& kernel = *launch.kernel;
   const WgmmaLayout layout(kernel);
-  const int64_t blocks = row_blocks(launch, step.outputs);
+  const int64_t blocks = row_blocks(launch, step.rows());
   const int tokens = step.schedule.slots;
   const int tiles = step.schedule.tile_count;
   Params params{.weights = map_of_weights(step.weights, 1, launch.rows(), 64 * layout.stage_tiles),
                 .gemm = step,
+                .activates = step.activates,
+                .activation = step.activation,
                 .x_scales = step.x_scales,
+                .cache_policy = cache_policy_for(tiles),
                 .tokens = tokens,
                 .tiles = static_cast<uint32_t>(tiles),
                 .group = static_cast<uint32_t>(tiles_in_group(kernel, tiles, 1)),
@@ -41,12 +44,12 @@ Params params_of(const Launch& launch, const GemmStep& step) {
   if (!params.ragged && tokens >= kernel.tokens) params.x[0] = map_of_x(kernel.tokens);
   if (!params.ragged && tokens % kernel.tokens != 0) params.x[1] = map_of_x(tokens % kernel.tokens);
   if (reinterpret_cast<uintptr_t>(step.out) % 16 == 0 && step.out_stride % 8 == 0 &&
-      step.outputs % 8 == 0) {
+      step.outputs % 8 == 0 && (!step.activates || step.activation.has_formula())) {
     params.stored_tokens = std::gcd(kernel.tokens / launch.k_blocks, WgmmaLayout::kBoxTokens);
-    params.out = map_of(
-        step.out,
-        {{step.outputs, 2, kWarpgroupRows}, {tokens, 2 * step.out_stride, params.stored_tokens}},
-        CU_TENSOR_MAP_SWIZZLE_128B);
+    params.out = map_of(step.out,
+                        {{step.outputs, 2, kWarpgroupRows / (step.gated() ? 2 : 1)},
+                         {tokens, 2 * step.out_stride, params.stored_tokens}},
+                        step.gated() ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
   }
   return params;
 }

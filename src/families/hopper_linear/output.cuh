@@ -4,6 +4,7 @@
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/input_pipe.cuh"
 #include "cuda/stages/operands.cuh"
 #include "families/hopper_linear/pipeline.cuh"
 
@@ -51,37 +52,43 @@ class HeaderPart {
   float x_scales_[kScales];
 };
 
-// A tile, through TMA. All SMs finish their tiles at about the same
-// time, and ordinary stores would then hold the tensor cores up for as long as L2 takes over the
-// burst.
-template <typename T, int kTokens, int kBoxes, typename Factors>
+// A tile, through TMA. All SMs finish their tiles at about the same time, and ordinary stores would
+// then hold the tensor cores up for as long as L2 takes over the burst. With a gate, a token's row
+// is half as long, and is swizzled as such.
+template <typename T, int kTokens, int kBoxes, bool kGated, typename Factors>
 __device__ inline void store_as_boxes(const Params& params, const Team& team, int warpgroup,
                                       const float (&sums)[kTokens / 8][4], Factors factors) {
   constexpr int kBoxTokens = std::min(kTokens, int{WgmmaLayout::kBoxTokens});
+  constexpr int kRowBytes = kGated ? 64 : 128;
   const uint32_t lane = team.thread % 32;
   const uint32_t warp = team.thread / 32;
   const uint32_t row = warp * kStripRows + lane / 4;
   const float scales[2] = {team.row_scales[row], team.row_scales[row + 8]};
   const float bias[2] = {team.bias[row], team.bias[row + 8]};
-  const uint32_t own =
-      (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
+  const uint32_t own = kGated
+                           ? swizzled<kRowBytes>(lane, warp)
+                           : swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
 #pragma unroll
   for (int index = 0; index < kTokens / kBoxTokens; ++index) {
     const int first = index * kBoxTokens;
     if (first >= team.tile.count) break;
     const uint32_t box = ptx::shared_address(team.storage) + index % kBoxes * kBoxTokens * 128;
 #pragma unroll
-    for (int token = first; token < first + kBoxTokens; token += 16) {
+    for (int token = first; token < first + kBoxTokens; token += kGated ? 32 : 16) {
       uint32_t pairs[4];
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
+        const int eight = token / 8 + (kGated ? m : m / 2);
+        const auto sum = [&](int half, int j) {
+          const float factor = factor_of(factors, 8 * eight + 2 * (lane % 4) + j);
+          return fmaf(sums[eight][2 * half + j] * factor, scales[half], bias[half]);
+        };
         const auto finish = [&](int j) {
-          const float factor = factor_of(factors, token + m / 2 * 8 + 2 * (lane % 4) + j);
-          return fmaf(sums[token / 8 + m / 2][m % 2 * 2 + j] * factor, scales[m % 2], bias[m % 2]);
+          return kGated ? params.activation.formula(sum(0, j), sum(1, j)) : sum(m % 2, j);
         };
         pairs[m] = ptx::round_pair<T>(finish(0), finish(1));
       }
-      ptx::store_transposed(box + own + (token - first) * 128, pairs);
+      ptx::store_transposed(box + own + (token - first) * kRowBytes, pairs);
     }
     ptx::fence_async_proxy();
     if constexpr (kBoxes * kBoxTokens < kTokens) {
@@ -93,34 +100,42 @@ __device__ inline void store_as_boxes(const Params& params, const Team& team, in
 #pragma unroll 1
     for (int token = 0; token < min(kBoxTokens, team.tile.count - first);
          token += params.stored_tokens) {
-      ptx::store_box(&params.out, team.first_row, team.tile.first + first + token,
-                     box + token * 128);
+      ptx::store_box(&params.out, team.first_row / (kGated ? 2 : 1),
+                     team.tile.first + first + token, box + token * kRowBytes);
     }
     ptx::commit_stores();
   }
 }
 
-// For an output that TMA can't reach. A thread keeps to four columns, of every eighth token.
+// For an output that TMA can't reach, and for the rarer activations. A thread keeps to four
+// columns.
 template <typename T, typename Factors>
-__device__ inline void store_rows(const Gemm& gemm, const Team& team, const Sums& sums,
+__device__ inline void store_rows(const Params& params, const Team& team, const Sums& sums,
                                   int first_token, Factors factors) {
-  constexpr int kQuads = kWarpgroupRows / 4;
-  const int row = 4 * (team.thread % kQuads);
-  const int room = gemm.outputs - team.first_row - row;
+  const Gemm& gemm = params.gemm;
+  const bool gated = params.activates && params.activation.gated();
+  const int quad_bits = gated ? 3 : 4;
+  const int quad = team.thread & ((1 << quad_bits) - 1);
+  const int row = gated ? gated_row(4 * quad, false) : 4 * quad;
+  const int column = (gated ? team.first_row / 2 : team.first_row) + 4 * quad;
+  const int room = gemm.outputs - column;
   if (room <= 0) return;
   const RowQuad<1> rows(team, gemm.weights, sums, row);
-  T* const out = static_cast<T*>(gemm.out) + team.first_row + row;
+  T* const out = static_cast<T*>(gemm.out) + column;
   const bool whole = takes_quads(out, gemm.out_stride, room);
   const int tokens = min(sums.tokens, team.tile.count - first_token);
-#pragma unroll 4
-  for (int token = team.thread / kQuads; token < tokens; token += 128 / kQuads) {
-    const Quad y = rows(token, factor_of(factors, first_token + token));
-    T* to = out + (team.tile.first + first_token + token) * gemm.out_stride;
-    if (whole) {
-      store_quad(to, y);
-    } else {
-      store_singly(to, y, room);
+#pragma unroll 1
+  for (int token = team.thread >> quad_bits; token < tokens; token += 128 >> quad_bits) {
+    const float factor = factor_of(factors, first_token + token);
+    Quad y = rows(token, factor);
+    if (params.activates) {
+      const Quad up = RowQuad<1>(team, gemm.weights, sums, gated ? row + 8 : row)(token, factor);
+      params.activation.visit([&](auto activate) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) y[i] = activate(y[i], up[i]);
+      });
     }
+    store_some(out + (team.tile.first + first_token + token) * gemm.out_stride, y, whole, room);
   }
 }
 
@@ -133,7 +148,10 @@ __device__ inline void finish_tile(const Params& params, const Team& team, int w
   const auto factors = header.store(team, params.gemm.weights.scale_code);
   if (params.stored_tokens > 0) {
     ptx::sync_warpgroup(warpgroup);
-    return store_as_boxes<T, kTokens, kBoxes>(params, team, warpgroup, sums, factors);
+    if (params.activates) {
+      return store_as_boxes<T, kTokens, kBoxes, true>(params, team, warpgroup, sums, factors);
+    }
+    return store_as_boxes<T, kTokens, kBoxes, false>(params, team, warpgroup, sums, factors);
   }
   const Sums staged(team, 1, kSlice);
 #pragma unroll 1
@@ -141,7 +159,7 @@ __device__ inline void finish_tile(const Params& params, const Team& team, int w
     if (first_token > 0) ptx::sync_warpgroup(warpgroup);  // The last slice has been read.
     staged.put_slice<kSlice>(0, first_token, team.thread / 32 * kStripRows, sums);
     ptx::sync_warpgroup(warpgroup);
-    store_rows<T>(params.gemm, team, staged, first_token, factors);
+    store_rows<T>(params, team, staged, first_token, factors);
   }
 }
 

@@ -16,7 +16,10 @@ struct Params {
   std::array<CUtensorMap, 2> x;
   CUtensorMap out;  // a box is a warpgroup's rows for `stored_tokens` tokens, swizzled
   Gemm gemm;
+  bool activates;
+  Activation activation;
   const float* x_scales;  // in FP8, one for each token
+  uint64_t cache_policy;  // for the weights
   int tokens;
   uint32_t tiles;
   uint32_t group;  // of tiles
@@ -24,7 +27,7 @@ struct Params {
   int wide_blocks;    // of rows; the rest are narrow
   int steps;          // along K
   int split_bits;     // log2 of the blocks in a cluster
-  int stored_tokens;  // 0 unless the output is aligned well enough for TMA
+  int stored_tokens;  // 0 unless the output goes through TMA
   bool ragged;        // x isn't whole steps
 };
 

@@ -53,7 +53,8 @@ __device__ __forceinline__ void produce(const Params& params, uint32_t shared, u
       if (thread == 0) {
         ptx::arrive_expecting(ring.full(), kSteps * kKernel.row_warps * kStepBytes);
         ptx::copy_box(shared + kLayout.weights + ring.stage() * kLayout.weight_bytes,
-                      &params.weights, step * (kStepBytes / 8), first_strip, ring.full());
+                      &params.weights, step * (kStepBytes / 8), first_strip, ring.full(),
+                      params.cache_policy);
       } else if (!ragged) {
         ptx::arrive_expecting(ring.full(), kSteps * x_bytes);
         ptx::copy_box(x_to, &params.x[tile.count < kKernel.tokens], 0, tile.first, step,

@@ -52,7 +52,7 @@ class PerSlotFamily final : public Family {
   std::vector<Kernel> kernels() const override { return {kKernel}; }
   Traits traits(const Kernel&) const override { return {.serves = Serves::kMoeOnly}; }
   Proof proof() const override { return Proof::kRan; }
-  Arithmetic arithmetic(const Kernel&, Precision) const override { return {}; }
+  Arithmetic arithmetic(const Kernel&) const override { return {}; }
 
   const char* device_refusal(const Kernel&, const Device& device) const override {
     return shared_memory_refusal(shared_bytes(kMostWarps), device);

@@ -11,6 +11,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/stages/block_router.cuh"
 #include "cuda/stages/elements.cuh"
 #include "families/per_slot/strip_warp.cuh"
 
@@ -56,16 +57,42 @@ __global__ void __maxnreg__(kKernel.registers) up(const __grid_constant__ UpPara
       gemm, static_cast<const T*>(gemm.x) + slot / gemm.routing.top_k * gemm.x_stride, strip,
       k_warp, k_warps, ptx::shared_address(parts + k_warps * blockDim.z * kStripRows), warp);
 
-  // The previous kernel may still be writing the ids, but their line can be on its way.
-  if (warp == 0) ptx::prefetch_line(gemm.routing.ids);
-  ptx::follow_previous_kernel();
-  const int expert = strip * kStripRows < gemm.rows() ? gemm.routing.expert_of(slot) : -1;
+  auto& choice = *reinterpret_cast<RouterChoice*>(shared + gemm.choice_offset);
+  const BlockRouter router(gemm.route, choice, *reinterpret_cast<RouterScratch*>(shared), warp,
+                           k_warps * blockDim.z);
+  const bool routes = gemm.route.tokens > 0;
+  int expert;
+  if (routes) {
+    router.prepare();
+    ptx::wait_for_previous_kernel();
+    if (blockIdx.x > 0) ptx::let_next_kernel_start();
+    router.choose(0);
+    const int place = gemm.routing.place_of(slot);
+    expert = gemm.routing.expert_at(place, choice.ids[max(place, 0)]);
+  } else {
+    // The previous kernel may still be writing the ids, but their line can be on its way.
+    if (warp == 0) ptx::prefetch_line(gemm.routing.ids);
+    ptx::follow_previous_kernel();
+    expert = gemm.routing.expert_of(slot);
+  }
+  if (strip * kStripRows >= gemm.rows()) expert = -1;
   const bool filled = __any_sync(~0U, expert >= 0);
   RowFinish<L> finish;
   float sum = 0;
   if (filled) {
     work.start(expert);
     if (k_warp == 0) finish.load(gemm.weights, expert, strip, true);
+  }
+  // Two warps store the routing while their first weights are on their way. The second launch reads
+  // the ids before its wait, so it mustn't start until they are in L2.
+  if (routes && warp == 0 && blockIdx.x == 0) {
+    router.store_ids(0);
+    __threadfence();
+    __syncwarp();
+    ptx::let_next_kernel_start();
+  }
+  if (routes && warp == 0 && blockIdx.x == gridDim.x - 1) router.store_weights(0);
+  if (filled) {
     sum = work.multiply();
     prefetch_down(gemm, expert, strip * k_warps + k_warp);
   }
@@ -78,7 +105,7 @@ __global__ void __maxnreg__(kKernel.registers) up(const __grid_constant__ UpPara
 #pragma unroll 4
   for (int i = 1; i < k_warps; ++i) sum += parts[(warp + i) * kStripRows + row_in_strip()];
   float factor = sums_factor(gemm.weights.scale_code);
-  if (gemm.weights_on_input) factor *= router_weight(gemm.routing, slot);
+  if (gemm.weights_on_input) factor *= gemm.routing.input_weight(slot);
   // With a gate, row g + 8 is the up for row g, and the next lane has it.
   const bool gated = gemm.activation.gated();
   const float own = fmaf(sum * factor, finish.scale, finish.bias);
@@ -150,7 +177,6 @@ __global__ void __maxnreg__(kKernel.registers) down(const __grid_constant__ Down
   auto* parts = reinterpret_cast<float*>(shared + kHeaderBytes);
 
   const int expert = gemm.routing.expert_of(slot);
-  const float weight = gemm.weights_on_input ? 1 : router_weight(gemm.routing, slot);
   StripWarp<T, L, kBlock> work(gemm, static_cast<const T*>(gemm.x) + slot * gemm.x_stride, strip,
                                k_part, gemm.k_blocks * k_warps,
                                ptx::shared_address(parts + warps * kStripRows), warp);
@@ -166,6 +192,7 @@ __global__ void __maxnreg__(kKernel.registers) down(const __grid_constant__ Down
   float part = 0;
   if (filled) {
     work.start_x();
+    const float weight = gemm.routing.output_weight(slot, !gemm.weights_on_input, gemm.sum_scale);
     const float sum = work.multiply() * sums_factor(gemm.weights.scale_code);
     part = weight * fmaf(sum, finish.scale, finish.bias);
   }
@@ -176,7 +203,7 @@ __global__ void __maxnreg__(kKernel.registers) down(const __grid_constant__ Down
   float total = 0;
 #pragma unroll 8
   for (int i = 0; i < warps; ++i) total += parts[i * kStripRows + threadIdx.x];
-  total = cluster.add(total) * gemm.sum_scale;
+  total = cluster.add(total);
   if (cluster.rank() > 0) return;
   static_cast<T*>(gemm.out)[blockIdx.y * gemm.out_stride + strip * kStripRows + threadIdx.x] =
       static_cast<T>(total);

@@ -1,6 +1,7 @@
 // The kernel for an MoE at a token or two, on any GPU.
 #pragma once
 
+#include "cuda/block_router.h"
 #include "cuda/tiles.h"
 #include "layer/steps.h"
 
@@ -19,6 +20,8 @@ constexpr int shared_bytes(int warps) {
   return kHeaderBytes + warps * (kStripRows * 4 + kRingBytes);
 }
 
+static_assert(shared_bytes(kMostWarps) + sizeof(RouterChoice) <= kPortableSharedBytes);
+
 struct UpParams : Gemm {
   constexpr int rows() const { return activation.gated() ? 2 * outputs : outputs; }
 
@@ -33,6 +36,10 @@ struct UpParams : Gemm {
   int64_t down_expert_bytes = 0;
   uint32_t prefetch_stride = 0;
   uint32_t prefetch_bytes = 0;
+
+  // If it has a token, every block routes that first. Its scratch lies over the sums and the rings.
+  RouteStep route;
+  int choice_offset = 0;  // in shared memory
 };
 
 // The down GEMM and the weighted sum in one, so `out` has a row to a token.

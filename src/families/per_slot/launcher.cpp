@@ -32,6 +32,11 @@ class PerSlotLauncher final : public Launcher {
     backend.load(entries(weights, dtype).down, kPortableSharedBytes);
   }
 
+  // Only one block works out the router's weights, so the first launch can't use them.
+  bool takes_logits(const Work& work, const RouteStep& route) const override {
+    return work.problem.tokens == 1 && block_can_route(route) && !work.moe.weights_on_input;
+  }
+
   void run(const Work& work, const Plan& plan) const override {
     const Sequence steps(work, plan, WorkspaceLayout(work.problem, {}));
     const Dtype dtype = work.problem.dtype;
@@ -39,11 +44,17 @@ class PerSlotLauncher final : public Launcher {
     const Stream stream(*work.backend, work.queue);
     stream.start(steps);
 
-    const UpParams up = up_params(steps, plan.first);
+    UpParams up = up_params(steps, plan.first);
+    size_t up_bytes = plan.first.shared_bytes;
+    if (work.route != nullptr) {
+      up.route = *work.route;
+      up.choice_offset = static_cast<int>(std::max(up_bytes, sizeof(RouterScratch)));
+      up_bytes = up.choice_offset + sizeof(RouterChoice);
+    }
     const int64_t up_strips = int64_t{up.rows() / kStripRows} * up.slots;
     stream.launch(entries(up.weights, dtype).up, up,
                   grid_of(ceil_div(up_strips, plan.first.row_warps), 1), warps_of(plan.first),
-                  plan.first.shared_bytes);
+                  up_bytes);
 
     DownParams down{steps.down, work.routing, work.moe.weights_on_input, work.moe.routed_scale,
                     plan.down.k_blocks};

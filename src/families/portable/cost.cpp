@@ -2,6 +2,7 @@
 
 #include "cuda/occupancy.h"
 #include "cuda/tiles.h"
+#include "families/portable/kernels.h"
 #include "plan/cost.h"
 
 namespace anyfp4::core::portable {
@@ -28,6 +29,15 @@ double blocks_of(const Launch& launch, const WeightShape& shape, const Load& loa
   return static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
 }
 
+// The tokens that a block multiplies. Among an MoE's many blocks the mean counts.
+double width_of(const Kernel& kernel, const Load& load) {
+  if (is_block_scaled(kernel.input)) return kernel.tokens;
+  const double step = kWidthStep;
+  const double width = load.gathered ? (load.slots + load.experts * step / 2) / load.tiles
+                                     : std::ceil(load.slots / step) * step;
+  return std::min<double>(std::max(width, step), round_up(kernel.tokens, 8));
+}
+
 double estimate_us(bool decode, const Launch& launch, const WeightShape& shape, const Load& load,
                    const Device& device) {
   const Kernel& kernel = *launch.kernel;
@@ -39,7 +49,7 @@ double estimate_us(bool decode, const Launch& launch, const WeightShape& shape, 
   const double mma_cycles = 2 * 16 * 8 * 16 * 4 * kCyclesPerUs * device.sm_count /
                             device.flops_per_us_at(kernel.precision());
   const double tile_cycles = (is_block_scaled(kernel.input) ? kLoadCycles : kDecodeCycles) +
-                             4 * ceil_div(kernel.tokens, 8) * mma_cycles;
+                             width_of(kernel, load) / 2 * mma_cycles;
   const double tokens = std::min<double>(load.tile_tokens, load.slots / load.tiles);
   const double warp_cycles = steps * kernel.strips * columns / 64 * tile_cycles + kWarpCycles +
                              kOutputCycles * kernel.strips * kStripRows * tokens / 32;

@@ -59,7 +59,11 @@ class PortableFamily final : public Family {
   }
 
   Proof proof() const override { return Proof::kRan; }
-  Arithmetic arithmetic(const Kernel& kernel, Precision) const override { return {kernel.input}; }
+
+  // For a few tokens the partials' bytes don't count.
+  Arithmetic arithmetic(const Kernel& kernel) const override {
+    return {.input = kernel.input, .rounds_partials = loop_of(kernel) == Loop::kPrefill};
+  }
 
   const char* device_refusal(const Kernel& kernel, const Device& device) const override {
     if (kernel.is_fp8() && !device.has_fp8_mma_sync()) {

@@ -28,6 +28,9 @@ inline constexpr std::array kKernels = {
     Row{{"sm80_scalar", 8, 1, 1, 1, 8, 128}, Loop::kScalar},
 };
 
+// A prefill kernel has a main loop for each multiple of this many tokens.
+constexpr int kWidthStep = 32;
+
 // One step of one warp.
 constexpr int decode_stage_bytes(const Kernel& kernel, int tile_tokens) {
   return kernel.strips * 2 * kWeightTileBytes + tile_tokens * kDecodeRowBytes;

@@ -15,6 +15,7 @@
 #include "cuda/stages/input_pipe.cuh"
 #include "cuda/stages/operands.cuh"
 #include "cuda/stages/weight_pipe.cuh"
+#include "cuda/stages/with_constant.cuh"
 #include "families/portable/kernels.h"
 
 namespace anyfp4::core::portable {
@@ -30,7 +31,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   constexpr int kSplits = kKernel.k_warps;
   constexpr int kTiles = step_columns(kKernel) / 64;
   using In = std::conditional_t<kKernel.is_fp8(), Fp8, T>;
-  using Weights = WeightPipe<L, kBlock, kStrips, kTiles>;
+  using Weights = WeightPipe<L, kBlock, kStrips, kTiles, kTokens <= 16>;
   // A stage is [k_warps][x, then each warp's strips].
   constexpr int kInputBytes = kTokens * kInputRowBytes;
   constexpr int kPipelineBytes = prefill_pipeline_bytes(kLaunch);
@@ -80,52 +81,59 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
     }
   }();
 
-  // The MMAs run one step behind the fetches, so the very first multiply zeros.
-  uint32_t a[2][kStrips][4] = {};
-  uint32_t b[2][kTokens / 16][4] = {};
   float sums[kStrips][kTokens / 8][4] = {};
-  const auto multiply = [&](int set) {
+  const auto main_loop = [&]<int kWidth>() {
+    // The MMAs run one step behind the fetches, so the very first multiply zeros.
+    uint32_t a[2][kStrips][4] = {};
+    uint32_t b[2][kWidth / 16][4] = {};
+    const auto multiply = [&](int set) {
 #pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) {
+      for (int i = 0; i < kWidth / 8; ++i) {
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) {
+          ptx::mma<In>(sums[s][i], a[set][s], b[set][i / 2][i % 2 * 2],
+                       b[set][i / 2][i % 2 * 2 + 1]);
+        }
+      }
+    };
+
+    uint32_t stage = 0;
+    uint32_t spent = (kStages - 1) * kStageBytes;
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      // After the barrier this stage has arrived, and all that is still needed of the last one is
+      // in registers, so it can be refilled.
+      ptx::wait_for_copies<kStages - 2>();
+      __syncthreads();
+      std::array strips = {operands, operands};
+      static_assert(kStrips == 2);
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
-        ptx::mma<In>(sums[s][i], a[set][s], b[set][i / 2][i % 2 * 2], b[set][i / 2][i % 2 * 2 + 1]);
+        if constexpr (kKernel.is_fp8()) strips[s].read_scales(stage + s * Weights::kStripBytes);
+        strips[s].read(stage + s * Weights::kStripBytes, step_of(turn));
       }
+      const int ahead = turn + kStages - 1;
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        input_pipe.read(stage, step, b[step % 2]);
+        if (step == 0) weight_pipe.copy(spent, kTiles * step_of(ahead), ahead < turns);
+        if (step == (kWidth > 32 ? 1 : 0)) {
+          input_pipe.template copy<kWidth>(spent, step_of(ahead));
+          ptx::commit_copies();
+        }
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) strips[s].decode(step, a[step % 2][s]);
+        multiply(1 - step % 2);
+      }
+      spent = stage;
+      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     }
+    multiply(1);
   };
-
-  uint32_t stage = 0;
-  uint32_t spent = (kStages - 1) * kStageBytes;
-#pragma unroll 1
-  for (int turn = 0; turn < turns; ++turn) {
-    // After the barrier this stage has arrived, and all that is still needed of the last one is in
-    // registers, so it can be refilled.
-    ptx::wait_for_copies<kStages - 2>();
-    __syncthreads();
-    std::array strips = {operands, operands};
-    static_assert(kStrips == 2);
-#pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      if constexpr (kKernel.is_fp8()) strips[s].read_scales(stage + s * Weights::kStripBytes);
-      strips[s].read(stage + s * Weights::kStripBytes, step_of(turn));
-    }
-    const int ahead = turn + kStages - 1;
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      input_pipe.read(stage, step, b[step % 2]);
-      if (step == 0) weight_pipe.copy(spent, kTiles * step_of(ahead), ahead < turns);
-      if (step == (kTokens > 32 ? 1 : 0)) {
-        input_pipe.copy(spent, step_of(ahead));
-        ptx::commit_copies();
-      }
-#pragma unroll
-      for (int s = 0; s < kStrips; ++s) strips[s].decode(step, a[step % 2][s]);
-      multiply(1 - step % 2);
-    }
-    spent = stage;
-    stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
-  }
-  multiply(1);
+  // An expert's last tile is seldom full. Predicates would save little: an MMA that one turns off
+  // keeps its place in the schedule.
+  with_constant<std::min(kTokens, int{kWidthStep}), kTokens, kWidthStep>(
+      __shfl_sync(~0U, block.tile.count, 0), main_loop);
   ptx::wait_for_copies<0>();  // The last turns filled their stages with zeros.
 
   finish_block<T, kSplits, slice_tokens(kLaunch, kPipelineBytes)>(block, sums, factors);

@@ -59,7 +59,7 @@ class Sm100Family final : public Family {
   }
   Proof proof() const override { return Proof::kCompiled; }
 
-  Arithmetic arithmetic(const Kernel& kernel, Precision) const override {
+  Arithmetic arithmetic(const Kernel& kernel) const override {
     return {.input = kernel.input, .bf16_sums = true};
   }
 

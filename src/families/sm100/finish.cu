@@ -1,5 +1,5 @@
-// What a grouped GEMM's own epilogue leaves undone: an MoE's activation, or storing a linear
-// layer's output that is FP16 or that TMA can't reach.
+// What a grouped GEMM's own epilogue leaves undone: an activation, or storing a linear layer's
+// output that is FP16 or that TMA can't reach.
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/stages/elements.cuh"
@@ -21,19 +21,18 @@ __global__ void finish(const __grid_constant__ GroupedStep step) {
   const int row = blockIdx.x;
   const Bf16* sums = static_cast<const Bf16*>(step.sums) + row * step.sums_stride;
   T* out = static_cast<T*>(gemm.out) + row * gemm.out_stride;
-  if (gemm.stage == Stage::kLinear) {
+  const auto store = [&](int column, const Quad& y) {
+    const int room = gemm.outputs - column;
+    store_some(out + column, y, takes_quads(out + column, 0, room), room);
+  };
+  if (!gemm.activates) {
     for (int column = 4 * threadIdx.x; column < gemm.outputs; column += 4 * kFinishThreads) {
-      const Quad y = load_sums(sums + column);
-      if (takes_quads(out + column, 0, gemm.outputs - column)) {
-        store_quad(out + column, y);
-      } else {
-        store_singly(out + column, y, gemm.outputs - column);
-      }
+      store(column, load_sums(sums + column));
     }
     return;
   }
 
-  if (row >= read_routing(&gemm.schedule.tally->rows)) return;
+  if (gemm.stage != Stage::kLinear && row >= read_routing(&gemm.schedule.tally->rows)) return;
   const float* scales = gemm.out_scale;
   if (scales != nullptr) scales += int64_t{gemm.routing.expert_of(gemm.slot(row))} * gemm.outputs;
   const bool gated = gemm.gated();
@@ -47,7 +46,7 @@ __global__ void finish(const __grid_constant__ GroupedStep step) {
       const Quad scale = scales != nullptr ? load_quad(scales + column) : Quad{1, 1, 1, 1};
 #pragma unroll
       for (int i = 0; i < 4; ++i) y[i] = activate(gate[i], y[i]) * scale[i];
-      store_quad(out + column, y);
+      store(column, y);
     }
   });
 }

@@ -22,7 +22,7 @@ Tcgen05 gemm_of(const Kernel& kernel, const Device& device) {
 // Whether the GEMM can write a linear layer's output itself.
 bool takes_sums(const Work& work) {
   return work.problem.dtype == Dtype::kBf16 && reinterpret_cast<uintptr_t>(work.out) % 16 == 0 &&
-         work.out_stride % 8 == 0 && work.problem.first.rows % 8 == 0;
+         work.out_stride % 8 == 0 && work.problem.first.rows % 8 == 0 && !work.problem.activates;
 }
 
 void launch_gemm(const GroupedStep& step, const Kernel& kernel, const Work& work) {

@@ -45,7 +45,8 @@ struct GroupedWorkspace : WorkspaceLayout {
         descriptors(take(grouped_scratch_bytes(groups, sm_count), 1)),
         scale_rows(take(problem.slots(), sizeof(int))),
         group_row_scales(take(problem.in_place ? groups * most_rows(problem) : 0, sizeof(float))),
-        sums(take(rows_of_sums(problem) * round_up(problem.first.rows, 8), 2)) {}
+        sums(take(rows_of_sums(problem) * round_up(problem.first.rows, problem.gated ? 16 : 8),
+                  2)) {}
 
   // A linear layer goes a piece at a time. MXFP8 has the shortest groups.
   static int64_t most_groups(const Problem& problem, const Device& device) {

@@ -14,7 +14,7 @@ class Sm120Family final : public Family {
   std::vector<Kernel> kernels() const override { return {kKernels.begin(), kKernels.end()}; }
   Traits traits(const Kernel&) const override { return {.only_layout = Layout::kBlackwell}; }
   Proof proof() const override { return Proof::kEmulated; }
-  Arithmetic arithmetic(const Kernel& kernel, Precision) const override { return {kernel.input}; }
+  Arithmetic arithmetic(const Kernel& kernel) const override { return {kernel.input}; }
 
   const char* device_refusal(const Kernel& kernel, const Device& device) const override {
     if (device.capability / 10 != 12) return "it is for sm_120 and sm_121";
