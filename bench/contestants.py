@@ -4,41 +4,15 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import anyfp4
 import torch
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
+from measure import Call
+from weights import Tensor, Weights, cold
 
-Tensor: TypeAlias = torch.Tensor
-Call = Callable[[], object]
-
-E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 LARGEST_FP8 = 448
-COLD_BYTES = 256 << 20
-
-
-class Weights:
-    """Random codes, and scales between 1/4 and 4."""
-
-    def __init__(self, format: str, rows: int, columns: int, experts: int | None = None) -> None:
-        self.format, self.rows, self.columns, self.experts = format, rows, columns, experts
-        self.block, low, high, dtype = {
-            "nvfp4": (16, 0x28, 0x48, torch.float8_e4m3fn),
-            "mxfp4": (32, 125, 129, torch.float8_e8m0fnu),
-        }[format]
-        random_bytes = partial(torch.randint, dtype=torch.uint8, device="cuda")
-        leading = (rows,) if experts is None else (experts, rows)
-        self.codes = random_bytes(256, (*leading, columns // 2))
-        self.scales = random_bytes(low, high, (*leading, columns // self.block)).view(dtype)
-
-    def dequantize(self, part: slice = slice(None)) -> Tensor:
-        """`part` is of the first dimension."""
-        codes, scales = self.codes[part], self.scales[part].float()
-        codes = torch.stack((codes & 15, codes >> 4), -1).view(*scales.shape, self.block)
-        values = torch.tensor(E2M1, device="cuda")[codes.int()]
-        return (values * scales[..., None]).flatten(-2)
 
 
 @dataclass
@@ -49,14 +23,8 @@ class Contestant:
     bind: Callable[[Tensor, Tensor], list[Call]]
 
 
-def cold(weight: Tensor) -> range:
-    """Enough copies that going through them leaves none in cache."""
-    return range(-(-COLD_BYTES // weight.nbytes))
-
-
 def ours(weights: Weights, precision: str) -> Contestant:
-    weight = anyfp4.Weight(weights.format, weights.codes, weights.scales)
-    layers = [anyfp4.Linear(weight, precision) for _ in cold(weights.codes)]
+    layers = [anyfp4.Linear(weights.ours(), precision) for _ in cold(weights.codes)]
 
     def bind(x: Tensor, out: Tensor) -> list[Call]:
         workspace = x.new_empty(layers[0].workspace_bytes(len(x)), dtype=torch.uint8)

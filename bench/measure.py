@@ -1,14 +1,17 @@
-"""Checking, timing and recording, for the benchmarks against peers."""
+"""Checking, timing and recording, for the benchmarks of single layers."""
 
 import csv
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from contestants import Call, Tensor
+from weights import Tensor
+
+Call = Callable[[], object]
 
 BUDGET_US = 30000
 
@@ -58,11 +61,19 @@ def median_us(calls: Sequence[Call]) -> float:
     return statistics.median(replay_us() for _ in range(replays)) / len(calls)
 
 
-def record(cells: Iterable[dict[str, Any]], out: Path) -> int:
+def after_norm_us(calls: Sequence[Call], x: Tensor) -> float:
+    """As in a model, each call follows another library's kernel, whose time is left out."""
+    gain = x.new_ones(x.shape[-1])
+    norm = partial(torch.nn.functional.rms_norm, x, gain.shape, gain)
+    in_turn = [step for call in calls for step in (norm, call)]
+    return 2 * median_us(in_turn) - median_us([norm] * len(calls))
+
+
+def record(cells: Iterable[dict[str, Any]], out: Path, peers: Sequence[str] = ()) -> int:
     """Prints each cell as it comes, writes them all as a CSV, and returns the exit status."""
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__},", end=" ")
-    print(f"humming-kernels {version('humming-kernels')}")
+    versions = (f"{name} {version(name)}" for name in ("torch", *peers))
+    print(torch.cuda.get_device_name(), *versions, sep=", ")
     rows = []
     for cell in cells:
         print(*cell.values(), flush=True)

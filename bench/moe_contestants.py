@@ -16,13 +16,15 @@ import anyfp4
 import torch
 import triton
 import triton.language as tl
-from contestants import Call, Tensor, Weights, humming_layer
+from contestants import humming_layer
 from humming.forward import may_process_input
 from humming.kernel.humming import HummingKernel
 from humming.layer import HummingLayer
 from humming.ops import process_input
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
+from measure import Call
+from weights import Tensor, Weights
 
 HUMMING_ACTIVATIONS: dict[str, dict[str, Any]] = {
     "swiglu": {
@@ -67,14 +69,11 @@ class MoeContestant:
 
 
 def ours(experts: Experts, precision: str) -> MoeContestant:
-    def weight(weights: Weights, rows: slice = slice(None)) -> anyfp4.Weight:
-        return anyfp4.Weight(weights.format, weights.codes[:, rows], weights.scales[:, rows])
-
     width = experts.down.columns
     layer = anyfp4.MoE(
-        gate=None if experts.activation == "relu2" else weight(experts.up, slice(width)),
-        up=weight(experts.up, slice(-width, None)),
-        down=weight(experts.down),
+        gate=None if experts.activation == "relu2" else experts.up.ours(slice(width)),
+        up=experts.up.ours(slice(-width, None)),
+        down=experts.down.ours(),
         activation=experts.activation,
         precision=precision,
     )

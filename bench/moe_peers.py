@@ -10,14 +10,8 @@ import moe_contestants
 import torch
 from measure import check, median_us, record
 from moe_contestants import Experts
+from weights import MOE_CASES
 
-# H, I, experts, top-k and activation
-CASES = {
-    "qwen3-30b": (2048, 768, 128, 8, "swiglu"),
-    "qwen3-next": (2048, 512, 512, 10, "swiglu"),
-    "gpt-oss-120b": (2880, 2880, 128, 4, "swiglu"),
-    "nemotron3": (1024, 2688, 512, 22, "relu2"),
-}
 BATCHES = (1, 16, 128, 1024, 8192)
 
 # An activation of degree two doubles the first GEMM's relative error, and the second adds its own.
@@ -27,7 +21,7 @@ REST_SECONDS = 0.1
 
 
 def time_case(case: str, format: str, batches: Sequence[int]) -> Iterator[dict[str, Any]]:
-    hidden, width, count, top_k, activation = CASES[case]
+    hidden, width, count, top_k, activation = MOE_CASES[case]
     experts = Experts(format, hidden, width, count, activation)
     entrants = moe_contestants.all_for(experts, [tokens * top_k for tokens in batches])
     expert_bytes = (experts.up.codes.nbytes + experts.down.codes.nbytes) // count
@@ -62,7 +56,7 @@ def time_case(case: str, format: str, batches: Sequence[int]) -> Iterator[dict[s
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the CSV to write")
-    parser.add_argument("--moe", nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--moe", nargs="+", default=list(MOE_CASES), choices=list(MOE_CASES))
     parser.add_argument("--tokens", nargs="+", default=BATCHES, type=int)
     arguments = parser.parse_args()
 
@@ -72,7 +66,7 @@ def main() -> int:
         for format in ("nvfp4", "mxfp4")
         for cell in time_case(case, format, arguments.tokens)
     )
-    return record(cells, arguments.out)
+    return record(cells, arguments.out, ["humming-kernels"])
 
 
 if __name__ == "__main__":

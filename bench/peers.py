@@ -7,11 +7,12 @@ from typing import Any
 
 import contestants
 import torch
-from contestants import Weights
-from measure import check, median_us, record
+from measure import after_norm_us, check, median_us, record
+from weights import Weights
 
 SHAPES = ("4096x4096", "6144x4096", "24576x4096", "4096x12288", "57344x8192")
 BATCHES = (1, 16, 64, 256, 1024, 8192)
+MOST_AFTER_NORM = 16  # tokens
 
 
 def time_shape(shape: str, format: str, batches: Sequence[int]) -> Iterator[dict[str, Any]]:
@@ -27,6 +28,7 @@ def time_shape(shape: str, format: str, batches: Sequence[int]) -> Iterator[dict
         wanted = min(max(min(3e9 / weights.codes.nbytes, 2.5e11 / tokens / dense.numel()), 2), 256)
         for entrant in entrants:
             calls = entrant.bind(x, out)
+            calls *= int(-(-wanted // len(calls)))
             yield {
                 "case": shape,
                 "format": format,
@@ -34,7 +36,10 @@ def time_shape(shape: str, format: str, batches: Sequence[int]) -> Iterator[dict
                 "tokens": tokens,
                 "library": entrant.name,
                 **check(calls[0], out, expected, entrant.precision),
-                "us": round(median_us(calls * int(-(-wanted // len(calls)))), 2),
+                "us": round(median_us(calls), 2),
+                "after_norm_us": (
+                    round(after_norm_us(calls, x), 2) if tokens <= MOST_AFTER_NORM else ""
+                ),
             }
 
 
@@ -51,7 +56,7 @@ def main() -> int:
         for format in ("nvfp4", "mxfp4")
         for cell in time_shape(shape, format, arguments.tokens)
     )
-    return record(cells, arguments.out)
+    return record(cells, arguments.out, ["humming-kernels"])
 
 
 if __name__ == "__main__":

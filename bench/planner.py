@@ -6,8 +6,8 @@ from statistics import mean
 
 import anyfp4
 import torch
-from contestants import Weights, cold
 from measure import median_us
+from weights import Weights, cold
 
 SHAPES = ("9216x3072", "5120x13824")
 BATCHES = sorted({round(4096 ** (step / 28)) for step in range(29)})
