@@ -70,27 +70,6 @@ TEST_P(HopperTest, NarrowBlocksAfterWideOnes) {
   });
 }
 
-// Expert e has 7 e + 1 tokens, which reaches every width of MMA and up to three tiles of 192. The
-// rows leave some jobs a warpgroup short, and the last warpgroup a few strips.
-TEST_P(HopperTest, ExpertsOfEveryWidth) {
-  constexpr int kExperts = 57;
-  for (const auto& [format, activation, dtype] :
-       {std::tuple{kFormats[0], ActivationKind::kGptOss, Dtype::kBf16},
-        {kFormats[2], ActivationKind::kRelu2, Dtype::kFp16}}) {
-    const LayerSpec spec = random().moe(sized(format, 224, 288), kExperts, activation, true);
-    std::vector<int64_t> ids;
-    for (int expert = 0; expert < kExperts; ++expert) ids.insert(ids.end(), 7 * expert + 1, expert);
-    Inputs inputs = random_inputs(random(), spec, std::ssize(ids), 1, dtype);
-    inputs.ids = ids;
-    Reference reference(spec, inputs);
-    for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-      if (!is_named(layer.plan(trial.call()).kernel(), "_experts_")) return;
-      layer.run(trial.call());
-      expect_match(reference, layer, trial);
-    });
-  }
-}
-
 TEST_P(HopperTest, AShortLastGroupOfTiles) {
   // 9 tiles of 256 tokens up to 65 of 32, in groups of at most 4 to 8, and more than one to a
   // block.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "device_test.h"
+#include "format/block_scaled.h"
 #include "harness/timing.h"
 
 namespace anyfp4::core {
@@ -37,6 +38,28 @@ TEST_P(DeviceTest, SmallLayersOfEverySchedule) {
       const Kernel& kernel = layer.plan(trial.call()).kernel();
       if (on_gpu() && traits_of(kernel).serves != Serves::kMoeOnly && !is_named(kernel, "sm100"))
         return;
+      layer.run(trial.call());
+      expect_match(reference, layer, trial);
+    });
+  }
+}
+
+// Expert e has 7 e + 1 tokens, which reaches every width of MMA and up to three tiles of 192. The
+// rows leave some jobs a warpgroup short, and the last warpgroup a few strips.
+TEST_P(DeviceTest, ExpertsOfEveryWidth) {
+  constexpr int kExperts = 57;
+  for (const auto& [format, activation, dtype] :
+       {std::tuple{kFormats[0], ActivationKind::kGptOss, Dtype::kBf16},
+        {kFormats[2], ActivationKind::kRelu2, Dtype::kFp16}}) {
+    const LayerSpec spec = random().moe(sized(format, 224, 288), kExperts, activation, true);
+    std::vector<int64_t> ids;
+    for (int expert = 0; expert < kExperts; ++expert) ids.insert(ids.end(), 7 * expert + 1, expert);
+    Inputs inputs = random_inputs(random(), spec, std::ssize(ids), 1, dtype);
+    inputs.ids = ids;
+    Reference reference(spec, inputs);
+    for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+      const Kernel& kernel = layer.plan(trial.call()).kernel();
+      if (on_gpu() && (kernel.tokens < 32 || is_block_scaled(kernel.input))) return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);
     });
