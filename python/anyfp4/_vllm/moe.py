@@ -1,16 +1,17 @@
-"""vLLM's routed experts on our kernels. It routes, adds shared experts and sums over ranks."""
+"""vLLM's routed experts on our kernels. It adds shared experts and sums over ranks."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from .. import layers, nn
 from .._engines import STRAY_BIAS, activation_of, refuse_other_activation, share_of_experts
 from .._native import CheckpointError
-from . import all_to_all
+from . import all_to_all, routing
 from .loading import Scheme, Stored
 from .options import options_for, overridden_keys, unsupported
 from .packing import Packing
@@ -60,6 +61,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if activation is None:
             raise unsupported(f"the activation {self.moe.activation.value}")
         self._activation = activation
+        self._runners = get_current_vllm_config().compilation_config.static_forward_context
+        self._routing: dict[str, Any] | None = None
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -129,6 +132,19 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             self.moe_kernel = all_to_all.kernel_for(layer)
         if self._first.options.balanced:
             self._let_experts_move(layer)
+        if make is not None and self.moe_kernel is None and self._first.options.may_route:
+            self._take_routing(layer)
+
+    def _take_routing(self, layer: Any) -> None:
+        self._router = self._runners[layer.layer_name].router
+        options = routing.options_of(self._router)
+        if options and routing.agrees(self._router, options, layer.anyfp4.layer.device):
+            self._routing = options
+
+    @property
+    def is_monolithic(self) -> bool:
+        """Whether vLLM hands us logits."""
+        return self._routing is not None
 
     def _let_experts_move(self, layer: Any) -> None:
         """vLLM exchanges rows of the arrays that it is given, and a row of storage stands alone."""
@@ -170,6 +186,16 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if self.moe_kernel is not None:
             return all_to_all.run(self.moe_kernel, layer, x, topk_weights, topk_ids, **shared)
         return layer.anyfp4(x, topk_ids, topk_weights) if self._width > 0 else torch.zeros_like(x)
+
+    def apply_monolithic(
+        self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
+    ) -> torch.Tensor:
+        """One token is routed inside our first GEMM. A batch needs a launch for that either way,
+        and vLLM's gives no experts to the rows that only pad it."""
+        if self._routing and not torch.compiler.is_compiling() and len(x) == 1:
+            return layer.anyfp4.layer.from_logits(x, router_logits, **self._routing)
+        weights, ids = self._router.select_experts(x, router_logits, input_ids=input_ids)
+        return layer.anyfp4(x, ids, weights)
 
     def maybe_roundup_sizes(self, hidden_size: int, width: int, *rest: Any) -> Any:
         if all_to_all.is_used(self.moe):

@@ -27,6 +27,7 @@ class Options:
     static_scales: bool
     batch_invariant: bool
     balanced: bool  # whether experts move between ranks
+    may_route: bool  # in vLLM's place
     dummy: bool
     sharded: bool
 
@@ -54,6 +55,8 @@ def options_for(kind: str, prefix: str) -> Options:
         static_scales,
         envs.VLLM_BATCH_INVARIANT,
         balanced,
+        # Our router's last bits aren't vLLM's, and it doesn't report the experts that it chose.
+        may_route=not (envs.VLLM_BATCH_INVARIANT or config.aux_output_config.enabled),
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
     )
