@@ -8,6 +8,7 @@ constant, so it is attention, norms, routers and the head.
 import argparse
 import gc
 import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,10 +20,18 @@ from unittest.mock import patch
 
 import anyfp4
 import torch
-from anyfp4._transformers.decoding import graph_options
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.nn import functional
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, StaticCache
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedTokenizerFast,
+    StaticCache,
+)
 
 COMMON = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "dtype": "bfloat16"}
 # fmt: off
@@ -36,7 +45,6 @@ MODELS: dict[str, dict[str, Any]] = {
 # fmt: on
 CONTEXT = 128
 PREFILL = 4096
-GENERATED = 256
 
 
 def random_nvfp4(module: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
@@ -163,13 +171,17 @@ def each_way(model: Any, batches: list[int]) -> Iterator[tuple[str, int]]:
         yield from (("fused", tokens) for tokens in batches)
 
 
-def generated_per_second(model: Any) -> float:
-    """As `anyfp4 generate` runs it, with its prompt and its capture."""
-    ids = torch.randint(model.config.vocab_size, (1, 32), device=model.device)
-    options = graph_options(model, ids.numel() + GENERATED)
-    start = time.perf_counter()
-    model.generate(ids, min_new_tokens=GENERATED, max_new_tokens=GENERATED, **options)
-    return GENERATED / (time.perf_counter() - start)
+def write_tokenizer(config: Any, folder: Path) -> None:
+    words = {str(number): number for number in range(config.vocab_size)}
+    tokenizer = Tokenizer(WordLevel(words, "0"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def generate(folder: str) -> None:
+    """The command prints its own speed, which includes capturing its graph."""
+    command = [sys.executable, "-m", "anyfp4", "generate", folder, " ".join(map(str, range(32)))]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 
 def bytes_in_use() -> int:
@@ -184,6 +196,8 @@ def time_model(name: str) -> None:
     batches = [1] if "num_experts" in MODELS[name] else [1, PREFILL]
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(config, Path(folder))
+        write_tokenizer(config, Path(folder))
+        generate(folder)
         stored = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
         before, start = bytes_in_use(), time.perf_counter()
         model = anyfp4.from_pretrained(folder, "cuda", "a8")
@@ -193,7 +207,6 @@ def time_model(name: str) -> None:
         (way, tokens): (step_ms(model, tokens), step_ms_without_ours(model, tokens))
         for way, tokens in each_way(model, batches)
     }
-    print(f"generate: {generated_per_second(model):.0f} tokens/s")
     del model
     bytes_in_use()
 

@@ -16,6 +16,7 @@ from ._native import CheckpointError
 from ._program import printable
 from ._transformers.configs import declaration_of, read_config
 from ._transformers.decoding import graph_options
+from ._transformers.norms import fuse_norms
 from .pretrained import load, load_unquantized
 
 # Below it sampling is greedy in all but name, and dividing by it overflows.
@@ -88,6 +89,7 @@ def generate(arguments: Namespace) -> None:
         sampled = arguments.temperature >= LEAST_TEMPERATURE
         options = {"do_sample": sampled, "temperature": arguments.temperature if sampled else 1.0}
     if model.device.type == "cuda":
+        fuse_norms(model)
         options |= graph_options(model, inputs["input_ids"].numel() + arguments.max_new_tokens)
     streamer = Streamer(tokenizer)
     model.generate(

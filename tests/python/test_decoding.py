@@ -3,10 +3,11 @@
 import anyfp4
 import pytest
 import torch
-from anyfp4._transformers import decoding
+from anyfp4._transformers import decoding, norms
 from conftest import FIXTURES
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 DENSE, SPARSE = FIXTURES / "qwen3-modelopt-w4a16-nvfp4", FIXTURES / "qwen3moe-modelopt-nvfp4"
 STEPS = 12
@@ -76,3 +77,43 @@ def test_what_a_static_cache_does_not_suit_is_left_alone():
     window = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"]}
     assert decoding.graph_options(anyfp4.from_pretrained(DENSE, "cpu", **window), 20) == {}
     assert decoding.graph_options(anyfp4.from_pretrained(DENSE, "cpu"), 10**6) == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_fused_norms_round_as_transformers_own_do(device, dtype):
+    torch.manual_seed(0)
+    norm = LlamaRMSNorm(4096).to(device, dtype).requires_grad_(False)
+    norm.weight.normal_()
+    inputs = [torch.randn(3, 2, 4096, device=device).to(own) for own in (dtype, torch.float32)]
+    expected = [norm(x) for x in inputs]
+    norms.fuse_norms(norm)
+    assert "forward" in vars(norm)
+    for x, own in zip(inputs, expected, strict=True):
+        # Two roundings may each go the other way. FP16's subnormals are 2**-24 apart.
+        torch.testing.assert_close(norm(x), own, rtol=4 * torch.finfo(x.dtype).eps, atol=2**-22)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda plain, x: plain(x) + plain(x) / 2,
+        lambda plain, x: plain(x - x.mean()),
+        lambda plain, x: plain(2 * x),
+        lambda plain, x: plain(x).double(),
+    ],
+    ids=["offset", "centred", "epsilon", "dtype"],
+)
+def test_a_norm_with_another_formula_is_left_alone(formula):
+    class OtherRMSNorm(LlamaRMSNorm):
+        def forward(self, x):
+            return formula(super().forward, x)
+
+    norms.fuse_norms(norm := OtherRMSNorm(64).bfloat16())
+    assert "forward" not in vars(norm)
+
+
+def test_a_graph_holds_fused_norms(captures, device):
+    norms.fuse_norms(model := anyfp4.from_pretrained(DENSE, device))
+    assert "forward" in vars(model.model.norm)
+    expect_the_same_bits(model, 5)
+    assert len(captures) == 1
