@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "anyfp4/anyfp4.hpp"
+#include "eager.h"
 
 namespace nb = nanobind;
 
@@ -354,6 +355,12 @@ void bind(nb::module_& module) {
       .def("workspace_bytes", &Layer::workspace_bytes)
       .def("run", run, unlocked)
       .def("plan", plan_layer);
+
+  const auto any_or_none = nb::arg().none();
+  nb::class_<Eager>(module, "Eager")
+      .def(nb::init<nb::object, nb::handle, const nb::list&>())
+      .def("linear", &Eager::linear, any_or_none)
+      .def("moe", &Eager::moe, any_or_none, any_or_none, any_or_none, any_or_none);
 
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("describe", &Checkpoint::describe)

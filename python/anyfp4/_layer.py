@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
 from . import _arrays
 from ._arguments import MoeOptions, Routing
 from ._arrays import FLOAT_DTYPES, Array
@@ -190,17 +188,11 @@ class Layer:
         kernel: str | None,
     ) -> Array:
         dtype = _arrays.dtype_code("x", x, FLOAT_DTYPES)
-        plain = out is None and not isinstance(x, np.ndarray)
-        if plain and x.is_contiguous() and x.data_ptr() % 16 == 0:
-            # In decoding the host sets the pace, and such a tensor needs no more checks.
-            out, out_stride = x.new_empty(*x.shape[:-1], self.outputs), self.outputs
-            tokens, x_stride = x.numel() // self.inputs, self.inputs
-        else:
-            out, out_stride = self._output_for(x, out)
-            tokens = math.prod(x.shape[:-1])
-            x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16) or 0
-            if x_stride == 0:
-                x, x_stride = _arrays.fresh_copy(x), self.inputs
+        out, out_stride = self._output_for(x, out)
+        tokens = math.prod(x.shape[:-1])
+        x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16) or 0
+        if x_stride == 0:
+            x, x_stride = _arrays.fresh_copy(x), self.inputs
 
         native = self._storage.native()
         if workspace is not None:

@@ -60,6 +60,11 @@ class Storage:
         self.info = LayerInfo(*native.info())
         self._sizes = [array.nbytes for array in arrays]
         self._tensors = [array for array in arrays if _arrays.is_tensor(array)]
+        self._adopt(native)
+
+    def _adopt(self, native: _native.Layer) -> None:
+        tensors = self._tensors
+        self.eager = _native.Eager(native, sys.modules["torch"], tensors) if tensors else None
         self._native, self._seen = native, self._marks()
 
     @classmethod
@@ -94,8 +99,7 @@ class Storage:
         return self._native
 
     def refresh(self) -> None:
-        marks = self._marks()
-        self._native, self._seen = self._bind(self.arrays), marks
+        self._adopt(self._bind(self.arrays))
 
     def on(self, arrays: Sequence[Array]) -> "Storage":
         """The same layer on other arrays, which hold packed weights already."""

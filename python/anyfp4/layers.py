@@ -81,6 +81,9 @@ class Linear(Layer):
         kernel: str | None = None,
     ) -> Array:
         """[..., K] -> [..., N]. `kernel` forces one by name."""
+        eager = self._storage.eager
+        if eager and out is workspace is kernel is None and (y := eager.linear(x)) is not None:
+            return y
         self._check_input(x)
         return self._run(x, _NO_ROUTING, out, workspace, kernel)
 
@@ -222,6 +225,10 @@ class MoE(Layer):
         kernel: str | None = None,
         router: routing.Prepared | None = None,
     ) -> Array:
+        plain = shared_weights is out is workspace is kernel is None and router is None
+        eager = self._storage.eager if plain else None
+        if eager and (y := eager.moe(x, expert_ids, expert_weights, expert_map)) is not None:
+            return y
         self._check_input(x)
         _arrays.require_on(self.device, "expert_ids", expert_ids)
         _arrays.require_on(self.device, "expert_weights", expert_weights)

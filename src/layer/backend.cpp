@@ -1,5 +1,6 @@
 #include "layer/backend.h"
 
+#include <atomic>
 #include <charconv>
 
 #include "base/error.h"
@@ -13,7 +14,10 @@ std::shared_ptr<const Device> Backend::tuned_device() const {
   const auto time = std::filesystem::last_write_time(profile_path(key_of(device())), no_profile);
   const std::scoped_lock lock(mutex_);
   if (tuned_device_ == nullptr || time != profile_time_) {
-    tuned_device_ = std::make_shared<const Device>(with_saved_profile(device()));
+    static std::atomic<uint64_t> made = 0;
+    Device tuned = with_saved_profile(device());
+    tuned.serial = ++made;
+    tuned_device_ = std::make_shared<const Device>(std::move(tuned));
     profile_time_ = time;
   }
   return tuned_device_;

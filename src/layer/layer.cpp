@@ -8,6 +8,26 @@
 #include "layer/arrays.h"
 
 namespace anyfp4::core {
+namespace {
+
+// Choosing takes half as long as a launch, and a model's step asks for the same few plans in turn.
+Plan remembered_plan(const Problem& problem, const Device& device) {
+  struct Entry {
+    Problem problem;
+    uint64_t device_serial = 0;
+    Plan plan;
+  };
+  thread_local std::array<Entry, 8> recent;
+  thread_local size_t next = 0;
+  for (const Entry& entry : recent) {
+    if (entry.problem == problem && entry.device_serial == device.serial) return entry.plan;
+  }
+  const Plan plan = select_plan(problem, device);
+  recent.at(next++ % recent.size()) = {problem, device.serial, plan};
+  return plan;
+}
+
+}  // namespace
 
 Layer::Layer(const Backend& backend, const MoeOptions& moe, size_t workspace_limit)
     : backend_(&backend),
@@ -182,7 +202,11 @@ RouteStep Layer::checked_route(const Call& call, RouteStep route) const {
   return checked(route);
 }
 
-Plan Layer::plan(const Call& call) const { return select_plan(piece(call), *device_, call.kernel); }
+Plan Layer::plan(const Call& call) const {
+  const Problem problem = piece(call);
+  return call.kernel.empty() ? remembered_plan(problem, *device_)
+                             : select_plan(problem, *device_, call.kernel);
+}
 
 Work Layer::work_of(const Call& call) const {
   Work work{.backend = backend_,

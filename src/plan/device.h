@@ -28,6 +28,7 @@ struct Device {
   bool has_cutlass = true;     // in the build
   bool is_twin = false;        // an H100 that stands in for this GPU, in the tests
   Tuning tuning;
+  uint64_t serial = 0;  // each that a backend gives to layers has its own
 
   bool is_gpu() const { return capability != 0; }
   bool has_fp4() const { return fp4_flops_per_us > 0; }

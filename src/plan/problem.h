@@ -31,6 +31,7 @@ struct Problem {
   int64_t routed_experts = 0;  // on all ranks, where an expert map tells
   Dtype dtype = Dtype::kBf16;
 
+  bool operator==(const Problem&) const = default;
   bool is_moe() const { return experts > 0; }
   int64_t outputs() const { return is_moe() ? down.rows : first.rows / (gated ? 2 : 1); }
   int64_t slots() const { return tokens * top_k; }

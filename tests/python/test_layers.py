@@ -129,6 +129,46 @@ def test_expert_map_on_the_layer_or_the_call(device):
         assert moe(x, *routing, expert_map=table).unique().tolist() == [4096]
 
 
+@pytest.mark.parametrize("leading", [(), (0,), (1,), (2, 3)])
+def test_the_usual_call_gives_the_bits_of_the_general_one(device, monkeypatch, leading):
+    x = torch.randn(*leading, 16, dtype=torch.bfloat16, device=device)
+    routing = torch.randint(4, (*leading, 2), device=device), torch.rand(*leading, 2, device=device)
+    calls = [
+        (anyfp4.Linear(random_weight(24, 16)[0], device=device), [x]),
+        (tagged(2, device, expert_map=[1, -1, 0, 1]), [x, *routing]),
+    ]
+    for layer, arguments in calls:
+        expected = layer(*arguments, out=x.new_empty(*leading, layer.outputs))
+        if layer.experts:
+            layer._expert_map = torch.as_tensor(layer._expert_map)
+        monkeypatch.setattr(layer, "_run", None)
+        assert torch.equal(layer(*arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "cause"),
+    [
+        (0, lambda x: x[:, :8].contiguous(), r"x must be \[..., 16\]"),
+        (0, lambda x: x[0, 0], r"x must be \[..., 16\]"),
+        (0, lambda x: x.int(), "x must be bfloat16"),
+        (0, lambda x: x.double(), "x must be bfloat16"),
+        (0, lambda x: x[:1], "must both be"),
+        (0, lambda x: x[None], "must both be"),
+        (0, lambda x: None, "x must be a torch tensor"),
+        (1, lambda ids: ids.float(), "int32 or int64"),
+        (1, lambda ids: ids.to("meta"), "expert_ids is on meta"),
+        (2, lambda weights: weights.long(), "expert_weights must be bfloat16"),
+        (2, lambda weights: weights.view(1, 2), "must both be"),
+    ],
+)
+def test_a_call_that_is_nearly_usual_is_still_refused(device, index, change, cause):
+    x = torch.ones(2, 16, dtype=torch.bfloat16, device=device)
+    arguments = [x, x[:, :1].int(), x[:, :1].float()]
+    arguments[index] = change(arguments[index])
+    with pytest.raises((TypeError, ValueError), match=cause):
+        tagged(2, device)(*arguments)
+
+
 def test_the_first_call_can_be_captured_on_torchs_stream(gpu):
     moe = tagged(8, None)
     x = torch.ones(5, 16, dtype=torch.bfloat16, device=gpu)

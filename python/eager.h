@@ -1,0 +1,57 @@
+// A layer's usual call: dense torch tensors on its device, and no options.
+//
+// In eager decoding the host sets the pace, and checks in Python take longer than the launches.
+// This only recognizes such a call. For any other it gives None, and the package then copies what
+// it must or says what is wrong. It goes through torch's Python interface, to suit any release.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "anyfp4/anyfp4.hpp"
+
+namespace anyfp4 {
+
+class Eager {
+ public:
+  // `storage` are the layer's tensors. Once torch has moved or written them, every call gives None.
+  Eager(nanobind::object layer, nanobind::handle torch, const nanobind::list& storage);
+
+  nanobind::object linear(nanobind::handle x) const;
+  nanobind::object moe(nanobind::handle x, nanobind::handle ids, nanobind::handle weights,
+                       nanobind::handle expert_map) const;
+
+ private:
+  struct Dense {
+    nanobind::tuple shape;
+    int32_t dtype = 0;
+    void* data = nullptr;
+    int64_t rows = 1;
+    int64_t columns = 0;
+  };
+
+  struct Mark {
+    nanobind::object tensor;
+    void* data = nullptr;
+    std::optional<int64_t> writes;  // which a tensor made in inference mode doesn't count
+  };
+
+  std::optional<Dense> dense(nanobind::handle array) const;
+  nanobind::object run(nanobind::handle x, const Dense& input, Call call) const;
+
+  nanobind::object owner_;
+  const Layer* layer_;
+  int64_t inputs_;
+  int64_t outputs_;
+  nanobind::object tensor_type_;
+  std::array<nanobind::object, 5> dtypes_;  // by anyfp4_dtype
+  nanobind::object device_;
+  nanobind::object gpu_index_;
+  nanobind::object current_stream_;  // null on a CPU
+  std::vector<Mark> marks_;
+};
+
+}  // namespace anyfp4
