@@ -14,6 +14,7 @@ add_library(anyfp4_core STATIC
   checkpoint/gpt_oss.cpp
   checkpoint/integrity.cpp
   checkpoint/json_stream.cpp
+  checkpoint/minimax.cpp
   checkpoint/modelopt.cpp
   checkpoint/names.cpp
   checkpoint/quark.cpp

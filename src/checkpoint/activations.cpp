@@ -25,12 +25,17 @@ std::optional<Formula> formula_of(const std::string& type, const std::string& na
       {"minimax_m3_vl", kGptOss},
       {"openai_privacy_filter", kGptOss},
       {"deepseek_v4", kClamped},
+      {"deepseek_v41", kClamped},
       {"glm5_next", kClamped},
       {"hy_v4", kClamped},
+      {"hy_v4_flash", kClamped},
+      {"hy_v4_flash_vl", kClamped},
       {"hy_v4_vl", kClamped},
       {"exaone_moe", {ActivationKind::kSwigluClamped, "swiglu_limits", true}},
       {"step3p5", kStep},
       {"step3p7", kStep},
+      {"step5", kStep},
+      {"step5_vl", kStep},
       {"bailing_hybrid", {ActivationKind::kSwigluStep, "expert_swiglu_limit_list", true}}};
   if (name == "swigluoai" || name == "swigluoai_uninterleave") return kGptOss;
   const auto found = formulas.find(type);

@@ -189,7 +189,9 @@ Weight Checkpoint::read_weight(std::span<const std::string> modules) const {
   const bool fp8_inputs = precision_of(modules) == Precision::kA8;
   for (const std::string& name : modules) {
     const Module& module = modules_.at(name);
-    const std::optional<float> input_scale = read_multiplier(module, module.input_scale);
+    const std::optional<float> input_scale = quantization_.static_input_scales
+                                                 ? read_multiplier(module, module.input_scale)
+                                                 : std::nullopt;
     weight.experts.push_back(
         {.name = fmt::format("{} in {}", name, module.origin->file->path().filename().string()),
          .codes = module.codes,

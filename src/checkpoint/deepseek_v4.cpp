@@ -8,7 +8,7 @@ namespace anyfp4::core {
 std::optional<Quantization> read_deepseek_v4(const Config& config) {
   if (quant_method(config) != "fp8" || config.text({"expert_dtype"}) != "fp4") return {};
   // The config declares FP8 activations, for the experts as for the rest.
-  return mxfp4_experts("deepseek-v4", Precision::kA8);
+  return only_experts("deepseek-v4", {Format::kMxfp4, 32, Precision::kA8});
 }
 
 void scan_deepseek_v4(Scanner& scanner, const Tensor& tensor) {

@@ -23,10 +23,9 @@ Scheme checked_scheme(Format format, int64_t block, Precision precision) {
   return {format, static_cast<int>(block), precision};
 }
 
-Quantization mxfp4_experts(const char* dialect, Precision precision) {
-  return {dialect, [precision](const std::string& module) -> std::optional<Scheme> {
-            if (!parse_expert_name(module)) return {};
-            return Scheme{Format::kMxfp4, 32, precision};
+Quantization only_experts(const char* dialect, Scheme scheme) {
+  return {dialect, [scheme](const std::string& module) {
+            return parse_expert_name(module) ? std::optional(scheme) : std::nullopt;
           }};
 }
 
@@ -86,14 +85,19 @@ Report describe_declaration(const Config& config, const std::string& module) {
                       {"precision", name_of(scheme->precision_with(true))},
                       {"precision_without_input_scale", name_of(scheme->precision_with(false))},
                       {"tensors", roles},
-                      {"scales_divide", names.scales_divide}};
+                      {"scales_divide", names.scales_divide},
+                      {"static_input_scales", quantization.static_input_scales}};
   return report;
 }
 
 Quantization read_quantization(const Config& config) {
+  if (!member(config.find({"quantization_config"}), "moe_sparsity_config").empty()) {
+    refuse(config.path(),
+           "moe_sparsity_config replaces some experts with constants, which is not supported");
+  }
   // ModelOpt goes first: its export of DeepSeek-V4 keeps the original's quant_method.
   for (const auto read : {read_modelopt, read_compressed_tensors, read_gpt_oss, read_deepseek_v4,
-                          read_quark, read_auto_round}) {
+                          read_minimax, read_quark, read_auto_round}) {
     if (auto found = blaming(config.path(), [&] { return read(config); })) return *found;
   }
   if (config.find({"quantization_config"}).is_null()) {
@@ -101,7 +105,7 @@ Quantization read_quantization(const Config& config) {
   }
   refuse(config.path(),
          "quant_method '{}' is not an FP4 dialect that anyfp4 reads (ModelOpt, compressed-tensors, "
-         "Quark, AutoRound, gpt-oss and DeepSeek-V4)",
+         "Quark, AutoRound, gpt-oss, DeepSeek-V4 and MiniMax)",
          quant_method(config));
 }
 

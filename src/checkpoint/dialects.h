@@ -46,6 +46,7 @@ struct Quantization {
   TensorNames names = kModelOptNames;
   // The bits of a weight in a module that isn't FP4, where the config tells.
   std::function<int64_t(const std::string& module)> other_bits = [](const auto&) { return 16; };
+  bool static_input_scales = true;  // or else the stored ones are placeholders
 };
 
 // What the config declares for a module, for an engine that loads its tensors itself.
@@ -62,7 +63,8 @@ std::optional<Quantization> read_modelopt(const Config& config);
 std::optional<Quantization> read_compressed_tensors(const Config& config);
 std::optional<Quantization> read_gpt_oss(const Config& config);
 std::optional<Quantization> read_deepseek_v4(const Config& config);
-std::optional<Quantization> read_quark(const Config& config);       // with ModelOpt's tensors
+std::optional<Quantization> read_minimax(const Config& config);  // with compressed-tensors' tensors
+std::optional<Quantization> read_quark(const Config& config);    // with ModelOpt's
 std::optional<Quantization> read_auto_round(const Config& config);  // with compressed-tensors'
 
 // A linear layer with its scales, if the tensor is the codes of one.
@@ -95,6 +97,6 @@ constexpr Precision precision_of_bits(int64_t bits) {
 Scheme checked_scheme(Format format, int64_t block, Precision precision);
 
 // For dialects that quantize routed experts and nothing else.
-Quantization mxfp4_experts(const char* dialect, Precision precision);
+Quantization only_experts(const char* dialect, Scheme scheme);
 
 }  // namespace anyfp4::core

@@ -30,7 +30,7 @@ constexpr std::array<Names, 4> kNames = {{
 std::optional<Quantization> read_gpt_oss(const Config& config) {
   const bool original = config.model_type() == "gpt_oss" && config.text({"model_type"}).empty();
   if (quant_method(config) != "mxfp4" && !original) return {};
-  return mxfp4_experts("gpt-oss", Precision::kA16);
+  return only_experts("gpt-oss", {Format::kMxfp4, 32, Precision::kA16});
 }
 
 void scan_gpt_oss(Scanner& scanner, const Tensor& tensor) {

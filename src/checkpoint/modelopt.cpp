@@ -32,6 +32,9 @@ std::optional<Scheme> scheme_of_algorithm(const Json& section) {
     return {};
   }
   require(member(section, "has_zero_point") != true, "FP4 with has_zero_point is not supported");
+  const Json& encoding = member(section, "weight_scale_encoding");
+  require(encoding.is_null(), "block scales in the weight_scale_encoding {} are not supported",
+          encoding.dump());
   Scheme scheme = found->second;
   const int64_t block = whole_number(section, "group_size", scheme.block);
   scheme.block = checked_scheme(scheme.format, block, scheme.precision).block;

@@ -69,6 +69,14 @@ def weights_of_group(**changes):
     return lambda copy: copy.json(change)
 
 
+def declaring(**changes):
+    def change(copy):
+        copy.json(lambda own: own["quantization_config"].update(changes))
+        copy.json(lambda own: own["quantization"].update(changes), "hf_quant_config.json")
+
+    return change
+
+
 def shard(copy, count=2, index=True, stale=()):
     """`stale` tensors are also in each other shard, as zeros."""
     whole = {key: values.clone() for key, values in load_file(copy.file).items()}
@@ -125,6 +133,12 @@ DAMAGED = {
         'num_bits must be a whole number, not "4"',
     ),
     "zero-points": (COMPRESSED, weights_of_group(weights={"symmetric": False}), "aren't symmetric"),
+    "encoded-scales": (DENSE, declaring(weight_scale_encoding="csf"), "weight_scale_encoding"),
+    "constant-experts": (
+        SPARSE,
+        declaring(moe_sparsity_config={"method": "novice", "num_experts": [3]}),
+        "moe_sparsity_config replaces some experts",
+    ),
     "no-bias": (DENSE, bias_all_but_one, f"the bias of {Q} is missing"),
     "no-smoothing": (AWQ, without(f"{OUT}.pre_quant_scale"), "pre_quant_scale is missing"),
     "no-experts-smoothing": (SPARSE, tensors(smooth_all_but_one), "2.down_proj.pre_quant_scale is"),
@@ -206,6 +220,35 @@ def as_auto_round(own):
         own[f"{name}.input_global_scale"] = 1 / own.pop(f"{name}.input_scale").view(1)
 
 
+ATTENTION = [f"model.layers.0.self_attn.{letter}_proj" for letter in "qkvo"]
+
+
+def only_experts(copy):
+    for name in ATTENTION:
+        unquantized(name)(copy)
+    keys = [f"{name}.weight" for name in ATTENTION]
+    copy.tensors(lambda own: own.update({key: own[key].bfloat16() for key in keys}))
+
+
+def as_minimax(copy):
+    """As vLLM reads MiniMax-M3.1, but with no MXFP8 layer, which it can't run on a CPU."""
+
+    def rename(own):
+        as_auto_round(own)
+        own |= {key: torch.ones(1) for key in own if key.endswith("input_global_scale")}
+
+    only_experts(copy)
+    (copy.folder / "hf_quant_config.json").unlink()
+    section = {
+        "quant_method": "mxfp8",
+        "ignored_layers": [*ATTENTION, "model.layers.0.mlp.gate", "lm_head"],
+        "moe_quant_algo": "NVFP4",
+        "moe_quant_format": "nvfp4-pack-quantized",
+        "group_size": 16,
+    }
+    config(quantization_config=section)(copy.tensors(rename))
+
+
 def unchanged(_):
     pass
 
@@ -220,6 +263,7 @@ UNUSUAL = {
     "stacked": (SPARSE, tensors(stack), unchanged),
     "quark-experts": (SPARSE, relabelled("quark", as_quark), unchanged),
     "auto-round-experts": (SPARSE, relabelled("autoround", as_auto_round), unchanged),
+    "minimax-experts": (SPARSE, as_minimax, only_experts),
     "stale-copies": (SPARSE, stale_copies, unchanged),
     "uncalibrated-expert": (SPARSE, without(f"{EXPERTS}.1.up_proj.input_scale"), unchanged),
     "unlisted-16-bit-layer": (SPARSE, unquantized(OUT), unchanged),

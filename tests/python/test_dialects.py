@@ -3,6 +3,7 @@
 import json
 
 import anyfp4
+import cases
 import numpy as np
 import pytest
 import torch
@@ -203,3 +204,20 @@ def test_fused_projections_equal_separate_ones():
     x = torch.randn(5, 128)
     separate = torch.cat([checkpoint.linear(name, device="cpu")(x) for name in names], -1)
     assert torch.equal(checkpoint.linear(names, device="cpu")(x), separate)
+
+
+def test_minimaxs_placeholders_are_not_taken_for_input_scales(tmp_path):
+    checkpoint = anyfp4.Checkpoint(cases.make(cases.UNUSUAL["minimax-experts"], tmp_path / "model"))
+    assert (checkpoint.dialect, checkpoint.layers[cases.EXPERTS]["precision"]) == ("minimax", "a4")
+    assert checkpoint.weight(f"{cases.EXPERTS}.0.up_proj").input_scale is None
+
+
+def test_minimaxs_other_layers_are_mxfp8(editable):
+    torch.manual_seed(0)
+    codes = torch.randn(128, 128).to(torch.float8_e4m3fn)
+    scales = torch.randint(118, 124, (128, 4), dtype=torch.uint8)
+    cases.as_minimax(copy := editable(cases.SPARSE))
+    stored = {f"{cases.OUT}.weight": codes, f"{cases.OUT}.weight_scale_inv": scales}
+    model = anyfp4.from_pretrained(copy.tensors(lambda own: own.update(stored)).folder, "cpu")
+    expected = codes.float() * (2.0 ** (scales.float() - 127)).repeat_interleave(32, 1)
+    assert torch.equal(model.get_submodule(cases.OUT).weight.float(), expected)

@@ -40,6 +40,9 @@ OAI = {"hidden_act": "swigluoai", "swiglu_alpha": 1.5, "swiglu_limit": 3}
         ({"model_type": "step3p5", "swiglu_limits": [2.5]}, after(2.5)),
         ({"model_type": "exaone_moe", "swiglu_limits": [2]}, before(2)),
         ({"model_type": "deepseek_v4", "swiglu_limit": 2}, before(2)),
+        ({"model_type": "deepseek_v41_text", "swiglu_limit": 2}, before(2)),
+        ({"model_type": "hy_v4_flash"}, before(10)),
+        ({"model_type": "step5", "swiglu_limits": [7.0]}, after(7)),
         ({"model_type": "glm5_next", "swiglu_limit": 3}, before(3)),
         (OAI | {"swiglu_beta": 1.0}, oai(1.5, 3)),
         (OAI | {"swiglu_beta": 0}, oai(1.5, 3, 0)),
@@ -74,6 +77,7 @@ def test_experts_follow_the_config(editable, keys, formula):
         ({"zero_expert_num": 2}, "zero_expert_num may change"),
         ({"apply_router_weight_on_input": True}, "apply_router_weight_on_input may change"),
         ({"activation_clip": 10}, "activation_clip may change"),
+        ({"activation_clamp_value": 16}, "activation_clamp_value may change"),
     ],
 )
 def test_what_is_not_understood_is_named(editable, keys, cause):

@@ -58,6 +58,10 @@ def test_stacked_experts_and_byte_order_marks(tmp_path):
     expect_our_log_probabilities(folder)
 
 
+def test_minimaxs_dialect(tmp_path):
+    expect_our_log_probabilities(cases.make(cases.UNUSUAL["minimax-experts"], tmp_path / "model"))
+
+
 def test_shared_experts_and_a_routed_scale(tmp_path):
     model = architectures.build("glm4_moe")
     model.config.routed_scaling_factor = 2.5

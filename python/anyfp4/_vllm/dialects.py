@@ -181,6 +181,10 @@ class GptOssConfig(Fp4Layers, mxfp4.GptOssMxfp4Config):  # type: ignore[misc]
     """vLLM's model gives its tensors the names that ModelOpt's have."""
 
 
+class MiniMaxConfig(Fp4Layers, modelopt.ModelOptMxFp8Config):  # type: ignore[misc]
+    """Its other layers are MXFP8."""
+
+
 class QuarkConfig(Fp4Layers, quark.QuarkConfig):  # type: ignore[misc]
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         # vLLM keeps this copy in its own names.
@@ -212,6 +216,7 @@ CONFIGS: dict[str, Any] = {
     "modelopt": ModelOptConfig,
     "compressed-tensors": CompressedTensorsConfig,
     "gpt-oss": GptOssConfig,
+    "minimax": MiniMaxConfig,
     "quark": QuarkConfig,
     "auto-round": AutoRoundConfig,
 }

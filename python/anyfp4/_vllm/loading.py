@@ -25,6 +25,7 @@ class Scheme:
     precision_without_input_scale: str
     tensors: dict[str, str]  # each one's name, and the argument of `Weight` that it is
     scales_divide: bool
+    static_input_scales: bool
 
     def name_of(self, role: str) -> str:
         return next(name for name, own in self.tensors.items() if own == role)
@@ -102,6 +103,7 @@ class Stored:
         if self._loads[codes] != self._loads[scales]:
             raise self.error(f"the checkpoint lacks a {codes} or a {scales}")
         arguments = {"bias": self["bias"][..., rows]} if biased else {}
+        static = self.options.static_scales and self.scheme.static_input_scales
         for name, role in self.scheme.tensors.items():
             if role == "global_scale":
                 if self[name][..., part].isnan().any():
@@ -110,7 +112,7 @@ class Stored:
             elif role == "pre_quant_scale":
                 if (self[name] != 1).any():
                     arguments[role] = self[name][..., part, :]
-            elif role not in MATRIX and self.options.static_scales and not self[name].isnan().all():
+            elif role not in MATRIX and static and not self[name].isnan().all():
                 arguments[role] = self._multipliers(name, part)
         self._rows.append(rows)
         return Weight(
