@@ -1,5 +1,6 @@
 """vLLM's linear layers on our kernels."""
 
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from .. import layers, nn
 from .._engines import STRAY_BIAS, whole_blocks_around
+from . import mlps
 from .loading import Scheme, Stored
 from .options import options_for
 from .packing import Packing
@@ -83,7 +85,10 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._bias is not None and self._bias.isnan().any():
             raise self._stored.error("its bias is missing or NaN")
-        self._packing.pack(layer, self._make)
+        # A bias, or an adapter's output, is added after our layer and before the activation.
+        plain = getattr(layer, "bias", None) is None and not self._stored.options.adapted
+        activation = mlps.take_activation(layer) if plain and len(self._rows) == 2 else None
+        self._packing.pack(layer, partial(self._make, activation=activation))
 
     def _make(self, precision: str, **options: Any) -> nn.Linear:
         # Latent attention reads this weight by multiplying the identity, which must not be rounded.

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm import envs
-from vllm.config import get_current_vllm_config
-from vllm.config.quantization import QUANT_KEY_NAMES
+from vllm.config import get_current_vllm_config, quantization
 from vllm.utils.platform_utils import is_uva_available
 
 from .._engines import asked_precision, most_bits
@@ -28,6 +27,7 @@ class Options:
     batch_invariant: bool
     balanced: bool  # whether experts move between ranks
     may_route: bool  # in vLLM's place
+    adapted: bool  # whether LoRA is enabled
     dummy: bool
     sharded: bool
 
@@ -45,7 +45,7 @@ def options_for(kind: str, prefix: str) -> Options:
 
         if is_in_target_modules(prefix, lora.target_modules):
             raise unsupported("LoRA on experts: name the other layers in --lora-target-modules")
-    precision, static_scales = _activations(config.model_config.quantization_config, kind)
+    precision, static_scales = _activations(config, kind)
     balanced = kind == "moe" and config.parallel_config.enable_eplb
     # CUDA graphs outlive a move. With fewer bits, they would keep the static scales and the choice
     # of kernels that suited the rank's first experts.
@@ -56,7 +56,8 @@ def options_for(kind: str, prefix: str) -> Options:
         envs.VLLM_BATCH_INVARIANT,
         balanced,
         # Our router's last bits aren't vLLM's, and it doesn't report the experts that it chose.
-        may_route=not (envs.VLLM_BATCH_INVARIANT or config.aux_output_config.enabled),
+        may_route=not (envs.VLLM_BATCH_INVARIANT or balanced or config.aux_output_config.enabled),
+        adapted=config.lora_config is not None,
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
     )
@@ -72,11 +73,21 @@ def overridden_keys() -> dict[str, Any]:
     return overrides if isinstance(overrides, dict) else {}  # A draft model has a function.
 
 
-def _activations(arguments: Any, kind: str) -> tuple[str | None, bool]:
-    key = getattr(getattr(arguments, kind, None), "activation", None)
+def _asked_activation(config: Any, kind: str) -> tuple[Any, bool]:
+    """For the layer that is being built, and whether one was given at all."""
+    if ask := getattr(quantization, "user_activation_override", None):
+        return ask(kind, config)  # type: ignore[no-any-return]
+    # vLLM 0.32 has none for single layers, and can't tell a null from silence.
+    key = getattr(getattr(config.model_config.quantization_config, kind, None), "activation", None)
+    return key, key is not None
+
+
+def _activations(config: Any, kind: str) -> tuple[str | None, bool]:
+    key, given = _asked_activation(config, kind)
     if key is None:
-        return None, True
-    name = next((name for name, own in QUANT_KEY_NAMES.items() if own == key), str(key))
+        return "a16" if given else None, True
+    names = quantization.QUANT_KEY_NAMES
+    name = next((name for name, own in names.items() if own == key), str(key))
     if name not in ACTIVATIONS:
         usable = ", ".join(ACTIVATIONS)
         raise unsupported(f"quantization_config.{kind}.activation {name}: use one of {usable}")

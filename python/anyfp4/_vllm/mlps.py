@@ -1,0 +1,65 @@
+"""Moves a dense MLP's activation into the epilogue of its gate and up projection.
+
+vLLM has no hook for that, so the MLP's own activation is replaced by an identity. Only gated ones
+are taken: code that applied one a second time would halve the width again, and fail at once.
+"""
+
+import operator
+import weakref
+from typing import Any
+
+import torch
+from torch import fx
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+
+_parents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def watch_for_parents() -> None:
+    """vLLM shows a method only its own layer, whichever loader is in use."""
+
+    def note(parent: Any, name: str, child: Any) -> None:
+        if name == "gate_up_proj" and child is not None:
+            _parents[child] = weakref.ref(parent)
+
+    torch.nn.modules.module.register_module_module_registration_hook(note)
+
+
+def take_activation(layer: Any) -> str | None:
+    """Its name, if the layer's output went nowhere else. The layer must then apply it."""
+    mlp: Any = _parents[layer]() if layer in _parents else None
+    name = _name_of(getattr(mlp, "act_fn", None))
+    if name is None or not _goes_straight_to_activation(mlp):
+        return None
+    mlp.act_fn = torch.nn.Identity()
+    return name
+
+
+def _name_of(activation: Any) -> str | None:
+    if type(activation) is GeluAndMul and activation.approximate == "tanh":
+        return "geglu"
+    return "swiglu" if type(activation) is SiluAndMul else None
+
+
+class _OwnCode(fx.Tracer):  # type: ignore[misc]
+    def is_leaf_module(self, *_: object) -> bool:
+        return True
+
+
+def _goes_straight_to_activation(mlp: Any) -> bool:
+    """Some models scale the gate in between, or have another path for a few tokens."""
+    try:
+        nodes = _OwnCode().trace(mlp).nodes
+    except Exception:  # A model's code can fail in any way on a symbol, and is then left alone.
+        return False
+    first, activation = (
+        [node for node in nodes if node.op == "call_module" and node.target == name]
+        for name in ("gate_up_proj", "act_fn")
+    )
+    if len(first) != 1 or len(activation) != 1:
+        return False
+    # vLLM's layers return their bias beside their output.
+    used = [node for node in first[0].users if node.users or node.target is not operator.getitem]
+    return [(node.target, node.args[1:]) for node in used] == [(operator.getitem, (0,))] and [
+        *used[0].users
+    ] == activation
