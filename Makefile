@@ -13,6 +13,7 @@ WITH_PYTHON := -DANYFP4_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 NEWEST := $(abspath $(VENV))/newest
 WHOLE_MODELS := architectures fine_tuning pretrained text transformers
 VLLM := $(abspath $(VENV))/vllm
+NEWEST_VLLM := $(abspath $(VENV))/newest-vllm
 SGLANG := $(abspath $(VENV))/sglang
 EDGELLM := $(abspath $(VENV))/edgellm
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' '*.hpp')
@@ -22,7 +23,7 @@ CLANG_TIDY ?= clang-tidy-22
 TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
 .PHONY: run check program package test test-build test-install test-vllm test-tensorrt test-twins
-.PHONY: test-aarch64 test-architectures test-sglang fit lint format sanitize fuzz dist
+.PHONY: test-aarch64 test-architectures test-newest-vllm test-sglang fit lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -95,6 +96,17 @@ $(VLLM)/ready: $(VENV)/ready tests/vllm/requirements.txt
 
 test-vllm: test-build $(VLLM)/ready
 	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM)/bin/pytest tests/vllm
+
+# The newest vLLM has no CPU build, so its Python borrows the CPU kernels of the older one.
+$(NEWEST_VLLM)/ready: $(VLLM)/ready tests/vllm/newest-requirements.txt
+	rm -rf $(NEWEST_VLLM)
+	$(BIN)/uv pip install --quiet --python $(VLLM) --no-deps --target $(NEWEST_VLLM) \
+	  -r tests/vllm/newest-requirements.txt
+	ln -s $(VLLM)/lib/*/site-packages/vllm/_C*.so $(NEWEST_VLLM)/vllm
+	touch $@
+
+test-newest-vllm: test-build $(NEWEST_VLLM)/ready
+	PYTHONPATH=$(abspath $(BUILD))/python:$(NEWEST_VLLM) $(VLLM)/bin/pytest tests/vllm
 
 $(SGLANG)/ready: $(VENV)/ready tests/sglang/requirements.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(SGLANG)

@@ -13,7 +13,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig
 from vllm.model_executor.model_loader import base_loader
-from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 # Ranks that vLLM didn't start would name their shared memory alike in every test, so they use gloo.
 CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
@@ -47,31 +47,50 @@ def _allow_ungated_experts(config):
 
 FusedMoEConfig.__post_init__ = _allow_ungated_experts
 
+# It promises no batch invariance of its attention, and would refuse ours for that.
+CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
+
+
+def _as_in_the_older_build(name):
+    """The newest vLLM borrows 0.32's CPU kernels, to which it has added optional arguments."""
+    op = getattr(torch.ops._C, name)
+    count = len(op.default._schema.arguments)
+
+    def call(*arguments):
+        assert len(arguments) == count or arguments[count] is None  # The first turns them on.
+        return op(*arguments[:count])
+
+    setattr(torch.ops._C, name, call)
+
+
+_as_in_the_older_build("chunk_gated_delta_rule_cpu")
+_as_in_the_older_build("mamba_chunk_scan_fwd_cpu")
+
 for module in ("vllm.v1.worker.cpu_worker", "anyfp4._vllm.dialects"):
     importlib.import_module(module)
 
 # Given only a name, vLLM would start another Python to look at the class.
-for module, name in (
-    ("qwen3", "Qwen3ForCausalLM"),
-    ("qwen3_moe", "Qwen3MoeForCausalLM"),
-    ("gpt_oss", "GptOssForCausalLM"),
-    ("gpt2", "GPT2LMHeadModel"),
-    ("exaone_moe", "ExaoneMoeForCausalLM"),
-    ("llama", "LlamaForCausalLM"),
-    ("llama4", "Llama4ForCausalLM"),
-    ("nemotron_h", "NemotronHForCausalLM"),
-    ("deepseek_v2", "DeepseekV3ForCausalLM"),
-    ("qwen3_next", "Qwen3NextForCausalLM"),
+for name in (
+    "DeepseekV3ForCausalLM",
+    "DeepseekV4ForCausalLM",
+    "ExaoneMoeForCausalLM",
+    "GPT2LMHeadModel",
+    "GptOssForCausalLM",
+    "Llama4ForCausalLM",
+    "LlamaForCausalLM",
+    "NemotronHForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+    "Qwen3NextForCausalLM",
 ):
-    model = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
-    ModelRegistry.register_model(name, model)
-ModelRegistry.register_model("DeepseekV4ForCausalLM", DeepseekV4ForCausalLM)
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 PROMPT = [(37 * i + 11) % 125 + 3 for i in range(24)]
 OPTIONS = {
     "quantization": "anyfp4",
     "dtype": "float32",
     "enforce_eager": True,
+    "enable_prefix_caching": False,
     "skip_tokenizer_init": True,
     "reasoning_parser": None,
     "max_model_len": 64,

@@ -1,5 +1,7 @@
 """Our experts between the dispatch and the combine of vLLM's own back ends."""
 
+from types import SimpleNamespace
+
 import cases
 import engine
 import pytest
@@ -51,3 +53,9 @@ def _batched(llm):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_batched_form(name):
     expect_from_pretrained(cases.FIXTURES / name, engine.run(cases.FIXTURES / name, job=_batched))
+
+
+def test_a_back_end_that_our_experts_do_not_suit_is_refused():
+    parallel = SimpleNamespace(use_all2all_kernels=True, all2all_backend="deepep_v2")
+    with pytest.raises(ValueError, match="doesn't support --all2all-backend deepep_v2"):
+        all_to_all.is_used(SimpleNamespace(moe_parallel_config=parallel))

@@ -23,6 +23,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 MIXED = FIXTURES / "qwen3moe-modelopt-mixed"
 ONE, TENSOR, EXPERT = {}, {"ranks": 2}, {"ranks": 2, "enable_expert_parallel": True}
+BF16_CACHE = {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
 dense_ranks = pytest.mark.parametrize("ranks", [ONE, TENSOR], ids=["one", "tp"])
 sparse_ranks = pytest.mark.parametrize("ranks", [ONE, TENSOR, EXPERT], ids=["one", "tp", "ep"])
 
@@ -172,7 +173,7 @@ def test_fp8_layers_and_cache_scales_stay_vllms():
     assert methods["model.layers.0.self_attn.qkv_proj"].startswith("ModelOpt")
     assert methods["model.layers.0.self_attn.o_proj"] == "UnquantizedLinearMethod"
     # It declares an FP8 cache, which vLLM allocates only on CPUs with AVX-512.
-    methods = engine.methods(FIXTURES / "qwen3-modelopt-nvfp4", kv_cache_dtype="bfloat16")
+    methods = engine.methods(FIXTURES / "qwen3-modelopt-nvfp4", **BF16_CACHE)
     assert methods["model.layers.0.self_attn.attn"] == "ModelOptKVCacheMethod"
 
 
@@ -239,7 +240,7 @@ def test_a_layer_with_no_input_scale_is_weight_only(tmp_path):
 def test_a_bias_that_only_vllm_knows_of_is_missed(tmp_path):
     biased = cases.make((cases.DENSE, cases.config(attention_bias=True)), tmp_path / "biased")
     with pytest.raises(RuntimeError, match="proj: its bias is missing"):
-        engine.run(FIXTURES / cases.DENSE, hf_config_path=str(biased), kv_cache_dtype="bfloat16")
+        engine.run(FIXTURES / cases.DENSE, hf_config_path=str(biased), **BF16_CACHE)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,10 @@ import torch
 from checkpoints import expect_from_model, quantized
 from safetensors.torch import save_file
 from tiny_models import write_gpt_oss
+from vllm.config import quantization
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.offloader import uva
+from vllm.platforms import current_platform
 from vllm.utils import torch_utils
 
 SPARSE = cases.FIXTURES / cases.SPARSE
@@ -117,6 +119,26 @@ def test_the_experts_activations_can_be_overridden(activation, variable, expecte
     assert facts == {"qkv_proj": ("a4", True), "o_proj": ("a4", True), "experts": (expected, False)}
 
 
+@pytest.mark.skipif(
+    not hasattr(quantization, "user_activation_override"), reason="vLLM 0.32 has neither option"
+)
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"moe": {"activation": None}}, ["a4", "a4", "a16"]),
+        ({"targets": {"*.o_proj": {"activation": "fp8_per_token"}}}, ["a4", "a8", "a4"]),
+    ],
+    ids=["null", "one-layer"],
+)
+def test_activations_can_be_turned_off_or_set_by_layer(asked, expected):
+    assert list(engine.run(SPARSE, quantization_config=asked)[1].values()) == expected
+
+
+def test_placeholders_are_not_taken_for_input_scales(tmp_path):
+    folder = cases.make(cases.UNUSUAL["minimax-experts"], tmp_path / "model")
+    assert engine.run(folder, job=_facts) == {"experts": ("a4", False)}
+
+
 def test_an_overridden_declaration_decides_the_precision():
     declared = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}}
     assert list(engine.run(SPARSE, hf_overrides=declared)[1].values()) == 3 * ["a16"]
@@ -177,7 +199,8 @@ def _as_if_on_a_gpu():
         uva.UVAOffloader._maybe_offload_to_cpu,
         offload,
     )
-    uva.get_accelerator_view_from_cpu_tensor = lambda host: host
+    for owner in (uva, current_platform):  # by the version of vLLM
+        owner.get_accelerator_view_from_cpu_tensor = lambda host: host
     torch_utils.get_accelerator_view_from_cpu_tensor = view
 
 

@@ -3,8 +3,6 @@
 Tokens travel at 16 bits, and a layer rounds them itself if its precision allows.
 """
 
-import functools
-import logging
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 
 from ..layers import MoE
+from .options import unsupported
 
 Format = modular_kernel.FusedMoEActivationFormat
 
@@ -32,17 +31,12 @@ BACK_ENDS = (
 )
 
 
-@functools.cache
-def _is_known(back_end: str) -> bool:
-    if back_end not in BACK_ENDS:
-        message = "anyfp4's experts can't use %s, so all ranks gather all tokens instead"
-        logging.getLogger("vllm.anyfp4").warning(message, back_end)
-    return back_end in BACK_ENDS
-
-
 def is_used(moe: Any) -> bool:
     parallel = moe.moe_parallel_config
-    return bool(parallel.use_all2all_kernels) and _is_known(parallel.all2all_backend)
+    if parallel.use_all2all_kernels and parallel.all2all_backend not in BACK_ENDS:
+        usable = ", ".join(BACK_ENDS)
+        raise unsupported(f"--all2all-backend {parallel.all2all_backend}: use one of {usable}")
+    return bool(parallel.use_all2all_kernels)
 
 
 class _Experts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]

@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStr
 from .._tensors import Named, dequantized, list_tensors, read_tensors
 from ..checkpoint import Checkpoint
 from .linear import Fp4LinearMethod
+from .options import unsupported
 
 LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor")
 EXPERT = "{layer}.{expert}.{projection}."
@@ -62,6 +63,12 @@ class _Checked:
                 self._folder, self._checkpoint = folder, Checkpoint(folder)
                 self._config.learn_from(self._checkpoint)
         return super().load_model(vllm_config, model_config, *rest, **options)  # type: ignore[misc]
+
+    def reload_model(self, vllm_config: Any, model_config: Any, *rest: Any, **options: Any) -> None:
+        """vLLM 0.36 would stop at our emptied parameters, with no word of the cause."""
+        if model_config.quantization == "anyfp4":
+            raise unsupported("reloading weights")
+        super().reload_model(vllm_config, model_config, *rest, **options)  # type: ignore[misc]
 
     def get_all_weights(self, model_config: Any, model: Any) -> Named:
         weights = super().get_all_weights(model_config, model)  # type: ignore[misc]
