@@ -31,9 +31,9 @@ class Case {
       const int64_t experts = up_to(40);
       spec = random_.moe(up, experts, activation, one_in(2));
       spec.moe.weights_on_input = one_in(4);
+      const int64_t blocks = up.rows / format.block;
       if (one_in(4))
-        random_.add_shared(spec,
-                           format.block * up_to(3.0 * static_cast<double>(up.rows / format.block)));
+        random_.add_shared(spec, format.block * up_to(3 * static_cast<double>(blocks)));
     }
     if (one_in(3)) vary_scales();
     draw_inputs(dtypes[engine_() % dtypes.size()]);

@@ -12,6 +12,7 @@ constexpr bool block_can_route(const RouteStep& step) {
 }
 
 // Both lie in shared memory. The scratch is free again once the experts are chosen.
+// NOLINTBEGIN(modernize-avoid-c-arrays)
 struct RouterChoice {
   int ids[32];
   float z[kMostBlockExperts];
@@ -24,5 +25,6 @@ struct RouterScratch {
   float merits[kMostBlockExperts];
   int candidate_count;
 };
+// NOLINTEND(modernize-avoid-c-arrays)
 
 }  // namespace anyfp4::core

@@ -348,7 +348,7 @@ void Storage::unpack(size_t index, const WeightArrays& to) const {
       std::copy_n(&scales[piece.row * inputs], piece.shape.columns,
                   to.pre_quant_scale + piece.first_input);
     }
-    const bool has_bias = to.bias != nullptr && !(part.is_shared && piece.first_input > 0);
+    const bool has_bias = to.bias != nullptr && (!part.is_shared || piece.first_input == 0);
     for (int row = 0; has_bias && row < piece.shape.rows; ++row) {
       to.bias[piece.first_output + row] =
           bias[place.packed.row_index(piece.row, place.packed_row(row))];
