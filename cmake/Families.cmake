@@ -2,9 +2,9 @@
 # its instructions.
 
 # Compiles SOURCES for IMAGES into PARENT, which defaults to the library. In the files USED_BY,
-# ANYFP4_WITH_<name> says whether there were any images.
+# ANYFP4_WITH_<name> says whether there were any images. For SHARED_PTX, see anyfp4_build_for().
 function(add_kernels name)
-  cmake_parse_arguments(PARSE_ARGV 1 own "" PARENT "SOURCES;IMAGES;DEFINITIONS;USED_BY")
+  cmake_parse_arguments(PARSE_ARGV 1 own SHARED_PTX PARENT "SOURCES;IMAGES;DEFINITIONS;USED_BY")
   if(NOT own_PARENT)
     set(own_PARENT anyfp4_core)
   endif()
@@ -15,6 +15,9 @@ function(add_kernels name)
     return()
   endif()
   list(REMOVE_DUPLICATES own_IMAGES)
+  if(own_SHARED_PTX)
+    list(APPEND own_IMAGES SHARED_PTX)
+  endif()
   add_library(anyfp4_${name} OBJECT ${own_SOURCES})
   target_include_directories(anyfp4_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(anyfp4_${name} SYSTEM PRIVATE ${ANYFP4_CUTLASS_INCLUDE})
