@@ -68,3 +68,8 @@ def tiny(request):
     from tiny_models import Store
 
     return Store(request.config.cache.mkdir("tiny_models"))
+
+
+def require_image(image):
+    if image not in cli_json("support")["built_images"].split("+"):
+        pytest.skip(f"this build has no code for {image}")

@@ -10,7 +10,7 @@ from importlib.metadata import files
 
 import anyfp4
 import pytest
-from conftest import FIXTURES, LIBRARY, cli_json
+from conftest import FIXTURES, LIBRARY, require_image
 
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 TCGEN05 = {"UTCOMMA.4X": 1, "UTCOMMA.2CTA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}
@@ -83,11 +83,6 @@ def main_loops(listing):
         for start, end in loops
         if not any(start <= a and b <= end and (a, b) != (start, end) for a, b in loops)
     ]
-
-
-def require_image(image):
-    if image not in cli_json("support")["built_images"].split("+"):
-        pytest.skip(f"this build has no code for {image}")
 
 
 @pytest.mark.parametrize("gpu_name", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130])

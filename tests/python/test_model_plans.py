@@ -4,7 +4,7 @@ import json
 
 import anyfp4
 import pytest
-from conftest import FIXTURES, cli
+from conftest import FIXTURES, cli, require_image
 
 GPUS = [f"sm_{number}" for number in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)]
 NVFP4 = {"quant_algo": "NVFP4", "ignore": ["*lm_head"]}
@@ -285,6 +285,7 @@ def prefill_of_experts(folder, name, gpu, **options):
     ],
 )
 def test_a_native_kernel_takes_over_after_tune(tmp_path, name, gpu, precision, native):
+    require_image(f"{gpu[:-1]}0f")
     plan = prefill_of_experts(tmp_path, name, gpu, precision=precision)
     assert plan["kernel"].startswith("sm8") and plan["kernel_after_tune"].startswith(native)
     options = ["--precision", precision] if precision else []
