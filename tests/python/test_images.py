@@ -49,11 +49,6 @@ def named(pattern, image=r"\w+"):
     return [f for f in functions() if re.search(pattern, f.name) and re.fullmatch(image, f.image)]
 
 
-def only_for_tests():
-    """The twins, whose MMAs are emulated, and Blackwell's layout on older GPUs."""
-    return {*named("5sm120", "sm_90"), *named("BlackwellLayout", r"sm_\d\d")}
-
-
 def disassemble(wanted):
     """The (address, instruction) pairs of each function."""
     by_image = defaultdict(dict)
@@ -160,7 +155,11 @@ def test_h4_no_native_kernel_is_compiled_for_another_gpu():
 
 def test_no_main_loop_spills():
     assert not [function for function in named("cutlass") if function.stack_bytes > 0]
-    gemms = set(named("8portable|8per_slot|hopper_|5sm120")) - only_for_tests()
+    gemms = set(named("8portable|8per_slot|hopper_|5sm120"))
+    # Only tests run the twins, whose MMAs are emulated. Older GPUs read Blackwell's layout only for
+    # weights in place.
+    gemms -= set(named("5sm120", "sm_90"))
+    gemms -= set(named("BlackwellLayout", r"sm_\d\d"))
     if not gemms:
         pytest.skip("this build has no GPU code")
     spilling = []
@@ -177,7 +176,7 @@ def test_no_main_loop_spills():
 
 def test_no_copy_takes_its_cache_policy_from_an_odd_register():
     """ptxas 13.0 can emit that, and it is an illegal instruction; see ptx/memory.cuh."""
-    wanted = set(named("8portable|8per_slot")) - only_for_tests()
+    wanted = named("8portable|8per_slot")
     if not wanted:
         pytest.skip("this build has no GPU code")
     for function, listing in disassemble(wanted).items():

@@ -285,8 +285,9 @@ def prefill_of_experts(folder, name, gpu, **options):
     ],
 )
 def test_a_native_kernel_takes_over_after_tune(tmp_path, name, gpu, precision, native):
-    require_image(f"{gpu[:-1]}0f")
     plan = prefill_of_experts(tmp_path, name, gpu, precision=precision)
+    if plan["image"].startswith("compute"):
+        require_image(f"{gpu[:-1]}0f")
     assert plan["kernel"].startswith("sm8") and plan["kernel_after_tune"].startswith(native)
     options = ["--precision", precision] if precision else []
     table = cli("plan", tmp_path, "--gpu", gpu, *options).stdout
