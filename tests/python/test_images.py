@@ -1,6 +1,5 @@
 """The GPU code in the library, disassembled: a clean compile proves nothing about a body."""
 
-import os
 import re
 import subprocess
 from collections import defaultdict
@@ -21,12 +20,13 @@ def tool(name):
     return path
 
 
-def cuobjdump(*arguments):
-    environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
-    command = [tool("cuobjdump"), *arguments, LIBRARY]
-    return subprocess.run(
-        command, env=environment, capture_output=True, text=True, check=True
-    ).stdout
+def run(name, *arguments, cwd=None):
+    command = [tool(name), *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=True).stdout
+
+
+def cuobjdump(*arguments, cwd=None):
+    return run("cuobjdump", *arguments, LIBRARY, cwd=cwd)
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,36 @@ def named(pattern, image=r"\w+"):
     return [f for f in functions() if re.search(pattern, f.name) and re.fullmatch(image, f.image)]
 
 
-def disassemble(wanted):
-    """The (address, instruction) pairs of each function."""
-    by_image = defaultdict(dict)
-    for function in wanted:
-        by_image[function.image][function.name] = function
+@pytest.fixture(scope="module")
+def disassemble(tmp_path_factory):
+    """Gives the (address, instruction) pairs of each function. It takes whole cubins, which is
+    several times quicker than to name their functions."""
+    folder = tmp_path_factory.mktemp("cubins")
+    listings_in = cache(lambda cubin: parse(run("nvdisasm", "-c", "-ndf", cubin)))
+
+    def disassemble(wanted):
+        if wanted and not any(folder.iterdir()):
+            cuobjdump("-xelf", "all", cwd=folder)
+        listings = {}
+        for cubin in folder.iterdir():
+            image, data = cubin.suffixes[-2][1:].rstrip("af"), cubin.read_bytes()
+            for function in wanted:
+                if function.image.rstrip("af") == image and function.name.encode() in data:
+                    listings[function] = listings_in(cubin)[function.name]
+        assert set(listings) == set(wanted)
+        return listings
+
+    return disassemble
+
+
+def parse(text):
+    """A branch's label becomes its address, and other symbols are dropped."""
+    labels = dict(re.findall(r"^(\.L_x_\d+):\n(?=(?:\S.*\n)*\s+/\*([0-9a-f]+)\*/)", text, re.M))
+    text = re.sub(r"`\((\S+)\)", lambda symbol: "0x" + labels.get(symbol[1], ""), text)
     listings = {}
-    for image, own in by_image.items():
-        text = cuobjdump("-sass", "-arch", image, "-fun", ",".join(own))
-        for part in text.split("Function : ")[1:]:
-            lines = re.findall(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?) ?;", part, re.M)
-            listings[own[part.split()[0]]] = [(int(address, 16), line) for address, line in lines]
-    assert set(listings) == set(wanted)
+    for part in text.split("\n.text.")[1:]:
+        lines = re.findall(r"^ +/\*([0-9a-f]+)\*/ +(.*[^ ]) ?;", part, re.M)
+        listings[part[: part.index(":")]] = [(int(address, 16), line) for address, line in lines]
     return listings
 
 
@@ -127,7 +145,7 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_h4_each_native_kernel_has_its_mma(built, image, pattern, opcodes):
+def test_h4_each_native_kernel_has_its_mma(disassemble, built, image, pattern, opcodes):
     require_image(built)
     found = defaultdict(int)
     for function, listing in disassemble(named(pattern, image)).items():
@@ -138,7 +156,7 @@ def test_h4_each_native_kernel_has_its_mma(built, image, pattern, opcodes):
 
 
 @pytest.mark.parametrize("image", ["sm_100f", "sm_110f", "sm_120f"])
-def test_h4_fp4_is_rounded_by_the_instruction(image):
+def test_h4_fp4_is_rounded_by_the_instruction(disassemble, image):
     require_image(image)
     listings = disassemble(named("quantize_blocks", f"{image}?")).values()
     assert sum(any("F2FP.SATFINITE.E2M1" in line for _, line in own) for own in listings) == 4
@@ -153,7 +171,7 @@ def test_h4_no_native_kernel_is_compiled_for_another_gpu():
     }
 
 
-def test_no_main_loop_spills():
+def test_no_main_loop_spills(disassemble):
     assert not [function for function in named("cutlass") if function.stack_bytes > 0]
     gemms = set(named("8portable|8per_slot|hopper_|5sm120"))
     # Only tests run the twins, whose MMAs are emulated. Older GPUs read Blackwell's layout only for
@@ -174,7 +192,7 @@ def test_no_main_loop_spills():
     assert not spilling
 
 
-def test_no_copy_takes_its_cache_policy_from_an_odd_register():
+def test_no_copy_takes_its_cache_policy_from_an_odd_register(disassemble):
     """ptxas 13.0 can emit that, and it is an illegal instruction; see ptx/memory.cuh."""
     wanted = named("8portable|8per_slot")
     if not wanted:
