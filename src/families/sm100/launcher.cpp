@@ -11,7 +11,7 @@ Tcgen05 gemm_of(const Kernel& kernel, const Device& device) {
     if constexpr (ANYFP4_WITH_STAND_IN) gemm.entry = stand_in_entry(kernel.input);
     return gemm;
   }
-#if ANYFP4_WITH_TCGEN05_NVFP4
+#if ANYFP4_WITH_TCGEN05
   if (is_dense(kernel)) return dense_gemm();
   gemm =
       visit_block_scaled(kernel.input, []<InputFormat kInput>() { return grouped_gemm<kInput>(); });
