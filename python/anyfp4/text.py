@@ -14,6 +14,7 @@ from ._boms import without_boms
 from ._hub import find_folder
 from ._native import CheckpointError
 from ._program import printable
+from ._transformers.attention import shared_heads
 from ._transformers.configs import declaration_of, read_config
 from ._transformers.decoding import graph_options
 from ._transformers.norms import fuse_norms
@@ -92,12 +93,13 @@ def generate(arguments: Namespace) -> None:
         fuse_norms(model)
         options |= graph_options(model, inputs["input_ids"].numel() + arguments.max_new_tokens)
     streamer = Streamer(tokenizer)
-    model.generate(
-        **inputs.to(model.device),
-        streamer=streamer,
-        max_new_tokens=arguments.max_new_tokens,
-        **options,
-    )
+    with shared_heads():
+        model.generate(
+            **inputs.to(model.device),
+            streamer=streamer,
+            max_new_tokens=arguments.max_new_tokens,
+            **options,
+        )
     start, first, *rest = streamer.times
     summary = f"{inputs['input_ids'].numel()} prompt tokens in {first - start:.2f} s"
     if rest:

@@ -1,12 +1,15 @@
 """Decoding from a graph gives what decoding without one does."""
 
+from types import SimpleNamespace
+
 import anyfp4
 import pytest
 import torch
-from anyfp4._transformers import decoding, norms
+from anyfp4._transformers import attention, decoding, norms
 from conftest import FIXTURES
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 DENSE, SPARSE = FIXTURES / "qwen3-modelopt-w4a16-nvfp4", FIXTURES / "qwen3moe-modelopt-nvfp4"
@@ -117,3 +120,39 @@ def test_a_graph_holds_fused_norms(captures, device):
     assert "forward" in vars(model.model.norm)
     expect_the_same_bits(model, 5)
     assert len(captures) == 1
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_shared_heads_attend_as_copied_ones_do(device, groups):
+    torch.manual_seed(0)
+    query = torch.randn(2, 6, 1, 32, device=device)
+    key, value = (torch.randn(2, groups, 21, width, device=device) for width in (32, 16))
+    module = SimpleNamespace(training=False)
+    with attention.shared_heads():
+        attend = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        for lengths in ([3, 21], [20, 1]):
+            mask = (torch.arange(21) < torch.tensor(lengths).view(2, 1, 1, 1)).to(device)
+            out, _ = attend(module, query, key, value, mask, scaling=0.3, dropout=0.0)
+            keys, values = (own.double().repeat_interleave(6 // groups, 1) for own in (key, value))
+            scores = (0.3 * query.double() @ keys.mT).masked_fill(~mask, -torch.inf)
+            # FP32 sums of 32 terms near 1 move a score by up to 2**-17, and the values reach 4.
+            expected = (scores.softmax(-1) @ values).transpose(1, 2)
+            torch.testing.assert_close(out.double(), expected, rtol=0, atol=2**-14)
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"] is not attend
+
+
+def test_attention_with_an_unknown_option_stays_transformers_own():
+    attend = attention._Attention(lambda *_, **options: options)
+    arrays = 3 * [torch.ones(1, 2, 1, 8)]
+    mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)
+    assert attend(SimpleNamespace(training=False), *arrays, mask, softcap=30.0) == {"softcap": 30.0}
+
+
+def test_a_graph_holds_shared_heads(captures, device, monkeypatch):
+    masks, bias_of = [], attention._Attention._bias_of
+    monkeypatch.setattr(
+        attention._Attention, "_bias_of", lambda *given: masks.append(given[1]) or bias_of(*given)
+    )
+    with attention.shared_heads():
+        expect_the_same_bits(anyfp4.from_pretrained(DENSE, device), 5)
+    assert len(captures) == 1 and masks
