@@ -10,9 +10,10 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
   const size_t activation_bytes = needs.fp32_rows ? sizeof(float) : 2;
   if (copies_input) input = take(problem.tokens * problem.first.columns, activation_bytes);
   const int64_t input_rows = needs.input_row_for_each_slot ? problem.slots() : problem.tokens;
+  const int64_t hidden_rows = needs.quantizes_hidden_in_place ? 0 : problem.slots();
   const auto larger_gemm = [&](auto row_bytes, InputFormat format, int64_t spare_rows) {
     return std::max((input_rows + spare_rows) * row_bytes(format, problem.first.columns),
-                    (problem.slots() + spare_rows) * row_bytes(format, problem.down.columns));
+                    (hidden_rows + spare_rows) * row_bytes(format, problem.down.columns));
   };
   // Each is sized for the format that takes the most.
   if (needs.quantizes) {
@@ -30,7 +31,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
   tally = take(1, sizeof(Tally));
   counters = take(problem.experts, sizeof(int));
   hidden = take(problem.slots() * problem.down.columns, activation_bytes);
-  partials = take(problem.slots() * problem.down.rows, sizeof(float));
+  partials = take(problem.slots() * problem.down.rows, needs.bf16_partials ? 2 : sizeof(float));
   // Several blocks have at most two counters to a slot, and are done before the GEMMs start.
   if (sort_blocks(problem.slots(), problem.experts) > 1) counters = partials;
 }

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "plan/problem.h"
+#include "plan/plan.h"
 
 namespace anyfp4::core {
 
@@ -12,6 +12,8 @@ struct WorkspaceNeeds {
   bool fp32_rows = false;  // between the steps, and so x is always copied
   bool quantizes = false;
   bool block_scales = false;
+  bool quantizes_hidden_in_place = false;
+  bool bf16_partials = false;
   bool input_row_for_each_slot = false;  // for a GEMM that can't gather
   int64_t spare_scale_rows = 0;
 };
@@ -43,6 +45,12 @@ struct WorkspaceLayout {
 // For GPU kernels that take 16 bits or, where the layer allows it, FP8.
 inline WorkspaceLayout usual_workspace(const Problem& problem) {
   return {problem, {.quantizes = problem.precision != Precision::kA16}};
+}
+
+// What one of those kernels takes of that.
+inline WorkspaceNeeds usual_needs(const Plan& plan, const Problem& problem) {
+  return {.quantizes = plan.kernel().quantizes(),
+          .bf16_partials = has_bf16_partials(plan.arithmetic, problem.dtype)};
 }
 
 }  // namespace anyfp4::core

@@ -36,9 +36,8 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
   team.thread = threadIdx.x + 32 * (warp % 4);
   const int steps = StepRange<kLayout.stage_steps>(params).template count<kTurns>(turn);
   const uint32_t inbox = shared + kLayout.inputs + 16 * team.thread;
-  ptx::follow_previous_kernel();
 
-  for_each_tile<kTokens, kTeams, true>(params, [&](const Task& task) {
+  for_each_tile<kTokens, kTeams>(params, [&](const Task& task) {
     // Narrow tiles come last, so a warpgroup that sits one out is done with the ring. The first
     // releases the stages in its place.
     if (team_index >= task.warpgroups) return;
@@ -104,6 +103,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
     if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
     if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
     if (params.stored_tokens > 0) ptx::prefetch_map(&params.out);
+  } else if (thread == 32 * kKernel.warps() + 32) {
     init_barriers<kIndex>(params, ptx::shared_address(shared) + kLayout.barriers);
   }
   if (kKernel.is_fp8() && thread < 256) {
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
 
   if (warp >= kKernel.warps()) {
     ptx::give_up_registers<kProducerRegisters>();
-    produce<kBlock, kIndex>(params, ptx::shared_address(shared), thread % kProducerThreads);
+    Producer<kBlock, kIndex>(params, ptx::shared_address(shared)).run(warp - kKernel.warps());
   } else {
     ptx::take_registers<kConsumerRegisters>();
     consume<T, kBlock, kIndex>(params, shared, warp);

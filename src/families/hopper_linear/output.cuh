@@ -1,6 +1,7 @@
 // How a consumer warpgroup gets its sums out.
 #pragma once
 
+#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/epilogue.cuh"
@@ -16,7 +17,8 @@ class HeaderPart {
   static constexpr int kScales = ceil_div(kTokens, 128);
 
  public:
-  // The first 64 threads take a row's scale, and the others its bias.
+  // The first 64 threads take a row's scale, and the others its bias. It waits for the previous
+  // kernel, so that as little as possible is left to do after that.
   __device__ HeaderPart(const Params& params, const Team& team) {
     const Packed& weights = params.gemm.weights;
     const int row = team.first_row + team.thread % kWarpgroupRows;
@@ -24,6 +26,7 @@ class HeaderPart {
     if (values != nullptr && row < weights.geometry.rows) {
       value_ = values[row];
     }
+    ptx::follow_previous_kernel();
 #pragma unroll
     for (int i = 0; i < kScales && kFp8; ++i) {
       const int token = min(team.thread + 128 * i, team.tile.count - 1);

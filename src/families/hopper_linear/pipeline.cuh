@@ -38,29 +38,32 @@ struct Task {
   int warpgroups;  // that have rows
 };
 
-// Calls visit(task) for each of this block's tiles.
-template <int kTokens, int kWarpgroups, bool kWholeWarp, typename Visitor>
+// Calls visit(task) for each of this block's tiles. For whole warps.
+template <int kTokens, int kWarpgroups, typename Visitor>
 __device__ __forceinline__ void for_each_tile(const Params& params, Visitor visit) {
   const uint32_t blocks_per_group = params.row_blocks * params.group;
   for (uint32_t first = 0, block = blockIdx.x >> params.split_bits;;
        block += gridDim.x >> params.split_bits) {
-    first += block / blocks_per_group * params.group;
-    block %= blocks_per_group;
+    // Divisions would hold up a block's first loads, which a small layer notices.
+    if (block >= blocks_per_group) {
+      first += block / blocks_per_group * params.group;
+      block %= blocks_per_group;
+    }
     if (first >= params.tiles) return;
     // The last group may be short. Gaps in it would leave some blocks with an extra tile.
     const uint32_t group = min(params.group, params.tiles - first);
-    const int row_block = block / group;
+    const int row_block = block * params.reciprocals[group < params.group] >> 32;
     if (row_block >= params.row_blocks) return;
-    const int first_token = (first + block % group) * kTokens;
+    const int first_token = (first + block - row_block * group) * kTokens;
     const int count = min(kTokens, params.tokens - first_token);
     // Only if the vote and the __syncwarp() show ptxas that the lanes stay together does it keep
     // the ring and the descriptors in uniform registers.
-    if (kWholeWarp && !__any_sync(~0U, count > 0)) continue;
+    if (!__any_sync(~0U, count > 0)) continue;
     const int narrow_before = row_block - params.wide_blocks;
     visit(Task{{0, first_token, count},
                (row_block * kWarpgroups - max(narrow_before, 0)) * kWarpgroupRows,
                narrow_before < 0 ? kWarpgroups : kWarpgroups - 1});
-    if constexpr (kWholeWarp) __syncwarp();
+    __syncwarp();
   }
 }
 
