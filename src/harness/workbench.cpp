@@ -159,8 +159,8 @@ std::vector<Timing> Workbench::examine(const Kernel& kernel) {
   }
   verify_in_place(kernel);
   if (traits.last_resort) return {};
-  // A twin's time says nothing of the GPU that it stands in for, and would be minutes.
-  if (needs_admission(kernel) && backend_->device().is_twin) return {};
+  // A twin's times say nothing of the GPU that it stands in for, and would mislead its planner.
+  if (backend_->device().is_twin) return {};
 
   // One tile to an expert is bound by memory, and many by arithmetic.
   const bool moe = traits.serves == Serves::kMoeOnly;

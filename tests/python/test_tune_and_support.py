@@ -26,9 +26,8 @@ def test_tune_verifies_each_kernel_and_saves_what_it_reports(device, cache):
     assert json.loads(saved.read_text()) == report and report["version"] == 1
     assert all(kernel["passed"] for kernel in report["kernels"].values())
     untimed = [name for name, kernel in report["kernels"].items() if not kernel["timings"]]
-    if "twin" in report["gpu"]:
-        untimed = [name for name in untimed if not name.startswith(("sm100", "sm120"))]
-    assert untimed == ["cpu_simd" if device == "cpu" else "sm80_scalar"]
+    last_resort = "cpu_simd" if device == "cpu" else "sm80_scalar"
+    assert untimed == (list(report["kernels"]) if "twin" in report["gpu"] else [last_resort])
     result = cli("check", SPARSE, "--device", device)
     assert (result.returncode, result.stderr) == (0, "")
 
