@@ -33,6 +33,24 @@ void* data_of(nb::handle tensor) { return pointer_in(tensor.attr(names().data_pt
 
 int64_t writes_to(nb::handle tensor) { return nb::cast<int64_t>(tensor.attr(names().version)); }
 
+// Memory from torch's allocator for the current GPU, without the cost of a tensor.
+class Lease {
+ public:
+  Lease(nb::object address, nb::handle free) : address_(std::move(address)), free_(free) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    const nb::object result = nb::steal(PyObject_CallOneArg(free_.ptr(), address_.ptr()));
+    if (!result.is_valid()) PyErr_WriteUnraisable(free_.ptr());
+  }
+
+  void* data() const { return pointer_in(address_); }
+
+ private:
+  nb::object address_;
+  nb::handle free_;
+};
+
 bool have_same_rows(const nb::tuple& first, const nb::tuple& second) {
   if (first.size() != second.size()) return false;
   for (size_t axis = 0; axis + 1 < first.size(); ++axis) {
@@ -53,12 +71,29 @@ Eager::Eager(nb::object layer, nb::handle torch, const nb::list& storage)
               torch.attr("int32"), torch.attr("int64")},
       device_(storage[0].attr("device")),
       gpu_index_(device_.attr("index")) {
-  // What torch's own compiled code calls. The public function builds an object each time.
-  if (!gpu_index_.is_none()) current_stream_ = torch.attr("_C").attr("_cuda_getCurrentRawStream");
+  // What torch's own compiled code calls. The public functions build objects each time.
+  const nb::object inner = torch.attr("_C");
+  is_watched_ = {inner.attr("_len_torch_dispatch_stack"),
+                 inner.attr("_are_functorch_transforms_active"), inner.attr("_is_tracing")};
+  if (!gpu_index_.is_none()) {
+    current_stream_ = inner.attr("_cuda_getCurrentRawStream");
+    current_gpu_ = inner.attr("_cuda_getDevice");
+    allocate_ = inner.attr("_cuda_cudaCachingAllocator_raw_alloc");
+    free_ = inner.attr("_cuda_cudaCachingAllocator_raw_delete");
+  }
   for (const nb::handle tensor : storage) {
-    Mark& mark = marks_.emplace_back(Mark{nb::borrow(tensor), data_of(tensor), {}});
+    const nb::str buffer = nb::str("storage_{}").format(marks_.size());
+    Mark& mark = marks_.emplace_back(Mark{nb::borrow(tensor), buffer, data_of(tensor), {}});
     if (!nb::cast<bool>(tensor.attr("is_inference")())) mark.writes = writes_to(tensor);
   }
+}
+
+bool Eager::may_skip_op(const nb::dict& buffers) const {
+  const auto says_yes = [](const nb::object& ask) { return PyObject_IsTrue(ask().ptr()) != 0; };
+  const auto is_held = [&](const Mark& mark) {
+    return PyDict_GetItem(buffers.ptr(), mark.buffer.ptr()) == mark.tensor.ptr();
+  };
+  return std::ranges::none_of(is_watched_, says_yes) && std::ranges::all_of(marks_, is_held);
 }
 
 std::optional<Eager::Dense> Eager::dense(nb::handle array) const {
@@ -127,14 +162,18 @@ nb::object Eager::run(nb::handle x, const Dense& input, Call call) const {
   call.x = input.data;
   call.out = data_of(out);
 
+  nb::object stream;
+  if (current_stream_.is_valid()) call.stream = pointer_in(stream = current_stream_(gpu_index_));
   nb::object workspace;
-  call.workspace_bytes = layer_->workspace_bytes(call.tokens, call.top_k);
-  if (call.workspace_bytes > 0) {
+  std::optional<Lease> lease;
+  call.workspace_bytes = layer_->call_workspace_bytes(call);
+  if (call.workspace_bytes > 0 && stream.is_valid() && current_gpu_().equal(gpu_index_)) {
+    call.workspace = lease.emplace(allocate_(call.workspace_bytes, stream), free_).data();
+  } else if (call.workspace_bytes > 0) {
     const size_t element = input.dtype == ANYFP4_FP32 ? 4 : 2;
     workspace = new_empty((call.workspace_bytes + element - 1) / element);
     call.workspace = data_of(workspace);
   }
-  if (current_stream_.is_valid()) call.stream = pointer_in(current_stream_(gpu_index_));
   {
     const nb::gil_scoped_release unlocked;
     layer_->run(call);

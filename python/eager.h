@@ -24,6 +24,10 @@ class Eager {
   nanobind::object moe(nanobind::handle x, nanobind::handle ids, nanobind::handle weights,
                        nanobind::handle expert_map) const;
 
+  // Whether nothing records or transforms torch's ops now, and a module's buffers are still the
+  // layer's tensors.
+  bool may_skip_op(const nanobind::dict& buffers) const;
+
  private:
   struct Dense {
     nanobind::tuple shape;
@@ -35,6 +39,7 @@ class Eager {
 
   struct Mark {
     nanobind::object tensor;
+    nanobind::str buffer;  // its name in a module
     void* data = nullptr;
     std::optional<int64_t> writes;  // which a tensor made in inference mode doesn't count
   };
@@ -50,7 +55,11 @@ class Eager {
   std::array<nanobind::object, 5> dtypes_;  // by anyfp4_dtype
   nanobind::object device_;
   nanobind::object gpu_index_;
-  nanobind::object current_stream_;  // null on a CPU
+  std::array<nanobind::object, 3> is_watched_;
+  nanobind::object current_stream_;  // null on a CPU, like the three below
+  nanobind::object current_gpu_;
+  nanobind::object allocate_;
+  nanobind::object free_;
   std::vector<Mark> marks_;
 };
 

@@ -297,8 +297,10 @@ void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFiel
   layer.run(call);
 }
 
-std::string plan_layer(const Layer& layer, int64_t tokens, int64_t top_k, int32_t dtype,
-                       const Text& kernel, uintptr_t map, int64_t map_size) {
+// Asks about a call that has no arrays yet.
+template <auto kQuestion>
+auto about_call(const Layer& layer, int64_t tokens, int64_t top_k, int32_t dtype,
+                const Text& kernel, uintptr_t map, int64_t map_size) {
   Call call;
   call.expert_map = at<int32_t>(map);
   call.expert_map_size = map_size;
@@ -306,7 +308,7 @@ std::string plan_layer(const Layer& layer, int64_t tokens, int64_t top_k, int32_
   call.top_k = top_k;
   call.dtype = dtype;
   call.kernel = c_text(kernel);
-  return layer.plan(call);
+  return (layer.*kQuestion)(call);
 }
 
 std::string plan_folder(const std::filesystem::path& folder, const Text& gpu, const Text& precision,
@@ -354,11 +356,13 @@ void bind(nb::module_& module) {
       .def("unpack", unpack, unlocked)
       .def("workspace_bytes", &Layer::workspace_bytes)
       .def("run", run, unlocked)
-      .def("plan", plan_layer);
+      .def("call_workspace_bytes", about_call<&Layer::call_workspace_bytes>)
+      .def("plan", about_call<&Layer::plan>);
 
   const auto any_or_none = nb::arg().none();
   nb::class_<Eager>(module, "Eager")
       .def(nb::init<nb::object, nb::handle, const nb::list&>())
+      .def("may_skip_op", &Eager::may_skip_op)
       .def("linear", &Eager::linear, any_or_none)
       .def("moe", &Eager::moe, any_or_none, any_or_none, any_or_none, any_or_none);
 

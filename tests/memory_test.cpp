@@ -124,6 +124,32 @@ TEST_P(DeviceTest, I3ALongBatchRunsInPiecesUnderTheLimit) {
   }
 }
 
+TEST_P(DeviceTest, I3ACallKeepsToTheWorkspaceThatItAsksFor) {
+  const LayerSpec moe = random().moe(sized(kFormats[0], 144, 128), 6, ActivationKind::kSwiglu);
+  for (const Dtype dtype : dtypes()) {
+    for (const LayerSpec& spec : {moe, random().linear(sized(kFormats[2], 40, 128))}) {
+      // The larger one's sort counts in the place of the partials.
+      for (const int64_t tokens : {2, 1500}) {
+        const Inputs inputs = random_inputs(random(), spec, tokens, 3, dtype);
+        Reference reference(spec, inputs, 5);
+        for_each_kernel(spec, inputs, [&](const Layer& layer, Trial& trial) {
+          Call& call = trial.call();
+          const size_t used = layer.workspace_bytes(call, layer.plan(call));
+          ASSERT_LE(used, call.workspace_bytes);
+          std::vector<uint8_t> spare(std::exchange(call.workspace_bytes, used) - used);
+          layer.run(call);
+          expect_match(reference, layer, trial);
+          backend().copy(spare.data(), static_cast<uint8_t*>(call.workspace) + used, spare.size());
+          EXPECT_EQ(std::ranges::count(spare, 0xFF), std::ssize(spare));
+          if (used == 0) return;
+          --call.workspace_bytes;
+          EXPECT_ANY_THROW(layer.run(call));
+        });
+      }
+    }
+  }
+}
+
 TEST_P(DeviceTest, I3LayersShareOneWorkspace) {
   std::vector<Layer> layers;
   while (layers.size() < 48) layers.emplace_back(tagged(4, std::ssize(layers)), backend());

@@ -113,6 +113,7 @@ TEST(Misuse, EveryPointerMayBeNull) {
   for_cpu.gpu = "cpu";
   refused(anyfp4_layer_get_info(nullptr, &info), "layer");
   refused(anyfp4_layer_get_info(layer.handle(), nullptr), "info");
+  refused(anyfp4_layer_call_workspace_bytes(layer.handle(), nullptr, &bytes), "call");
   refused(anyfp4_layer_workspace_bytes(nullptr, 1, 1, &bytes), "layer");
   refused(anyfp4_layer_workspace_bytes(layer.handle(), 1, 1, nullptr), "bytes");
   refused(anyfp4_layer_run(nullptr, &token.call), "layer");

@@ -305,6 +305,12 @@ typedef struct anyfp4_call {
 ANYFP4_API anyfp4_status anyfp4_layer_workspace_bytes(const anyfp4_layer* layer, int64_t tokens,
                                                       int64_t top_k, size_t* bytes);
 
+/* Enough for this one call, which for an MoE in BF16 can be half as much. A smaller batch may need
+ * more. It reads only `tokens`, `top_k`, `dtype`, `kernel` and whether there is an expert map, and
+ * of what size. */
+ANYFP4_API anyfp4_status anyfp4_layer_call_workspace_bytes(const anyfp4_layer* layer,
+                                                           const anyfp4_call* call, size_t* bytes);
+
 /* Allocates nothing. On a GPU it only enqueues kernels, so it can be captured in a graph. */
 ANYFP4_API anyfp4_status anyfp4_layer_run(const anyfp4_layer* layer, const anyfp4_call* call);
 

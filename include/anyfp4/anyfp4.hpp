@@ -115,6 +115,10 @@ class Layer {
     return detail::result_of<size_t>(anyfp4_layer_workspace_bytes, handle(), tokens, top_k);
   }
 
+  size_t call_workspace_bytes(const Call& call) const {
+    return detail::result_of<size_t>(anyfp4_layer_call_workspace_bytes, handle(), &call);
+  }
+
   void run(const Call& call) const { detail::check(anyfp4_layer_run(handle(), &call)); }
 
   // As JSON.

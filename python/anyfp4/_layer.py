@@ -195,12 +195,13 @@ class Layer:
             x, x_stride = _arrays.fresh_copy(x), self.inputs
 
         native = self._storage.native()
+        table = routing.expert_map, routing.expert_map_size
         if workspace is not None:
             _arrays.require_on(self.device, "workspace", workspace)
             _arrays.require_writable("workspace", workspace)
             if not _arrays.is_contiguous(workspace):
                 raise ValueError("workspace must be contiguous")
-        elif needed := native.workspace_bytes(tokens, routing.top_k):
+        elif needed := native.call_workspace_bytes(tokens, routing.top_k, dtype, kernel, *table):
             workspace = _arrays.empty_like(x, (-(-needed // x.itemsize),))
 
         native.run(

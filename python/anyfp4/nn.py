@@ -1,7 +1,6 @@
 """Our layers as torch modules. Their weights are frozen, and gradients pass through them."""
 
 import copy
-import operator
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -42,11 +41,8 @@ class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
         """Going through an op doubles the host's time, and matters only to what traces it."""
         if torch.compiler.is_compiling() or type(x) is not torch.Tensor or self._layer is None:
             return False
-        if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-            return False
-        buffers = map(self._buffers.get, self._names)
-        unreplaced = all(map(operator.is_, buffers, self._layer._storage.arrays))
-        return unreplaced and not torch._C._is_tracing() and not x.is_meta
+        eager = self._layer._storage.eager
+        return eager is not None and eager.may_skip_op(self._buffers) and not x.is_meta
 
     @property
     def layer(self) -> _Layer:
@@ -185,8 +181,15 @@ class MoE(_Module[layers.MoE]):
         top_k_weights: torch.Tensor,
         shared_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        inputs = hidden_states, top_k_index, top_k_weights, shared_weights
-        if torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in inputs):
+        x, grad = hidden_states, torch.is_grad_enabled()
+        if shared_weights is None and not grad and self._can_skip_op(x):
+            # The usual call, without the frames that lie between.
+            eager: Any = self._layer._storage.eager  # type: ignore[union-attr]
+            y = eager.moe(x, top_k_index, top_k_weights, self._buffers["expert_map"])
+            if y is not None:
+                return y
+        inputs = x, top_k_index, top_k_weights, shared_weights
+        if grad and any(own is not None and own.requires_grad for own in inputs):
             return self._run_with_gradients(_gradients.ThroughMoE, *inputs)
         return self._run(*inputs)
 

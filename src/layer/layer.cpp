@@ -136,7 +136,11 @@ Problem Layer::piece(const Call& call) const {
     if (call.routing.expert_map != nullptr) result.routed_experts = call.routing.expert_map_size;
     return result;
   };
-  if (workspace_bytes(call.tokens, call.routing.top_k) < workspace_limit_) return of(call.tokens);
+  validate_batch(of(call.tokens));
+  if (workspace_limit_ == SIZE_MAX ||
+      workspace_bytes(call.tokens, call.routing.top_k) < workspace_limit_) {
+    return of(call.tokens);
+  }
   int64_t fits = 1;
   for (int64_t too_many = call.tokens + 1; too_many - fits > 1;) {
     const int64_t middle = std::midpoint(fits, too_many);
@@ -208,6 +212,11 @@ Plan Layer::plan(const Call& call) const {
                              : select_plan(problem, *device_, call.kernel);
 }
 
+size_t Layer::workspace_bytes(const Call& call, const Plan& plan) const {
+  if (call.tokens == 0) return 0;
+  return plan.kernel().family->used_workspace_bytes(plan, piece(call), *device_);
+}
+
 Work Layer::work_of(const Call& call) const {
   Work work{.backend = backend_,
             .queue = call.queue,
@@ -233,7 +242,7 @@ Work Layer::work_of(const Call& call) const {
 
 void Layer::run(const Call& call, const Plan& plan) const {
   if (call.tokens == 0) return;
-  validate_arrays(call, workspace_bytes(call.tokens, call.routing.top_k));
+  validate_arrays(call, workspace_bytes(call, plan));
   validate_weights(call);
   const Launcher* launcher = plan.kernel().launcher;
   if (launcher == nullptr) {

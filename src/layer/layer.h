@@ -57,6 +57,7 @@ class Layer {
   // A call that would need more workspace than the limit runs in equal pieces. This is the first.
   Problem piece(const Call& call) const;
   Plan plan(const Call& call) const;
+  size_t workspace_bytes(const Call& call, const Plan& plan) const;
   void run(const Call& call) const { run(call, plan(call)); }
   void run(const Call& call, const Plan& plan) const;
 

@@ -56,6 +56,12 @@ class Family {
 
   // Enough for any of its kernels. It must not shrink as tokens or top_k grow.
   virtual size_t workspace_bytes(const Problem& problem, const Device& device) const = 0;
+
+  // What one plan touches of that, from its start.
+  virtual size_t used_workspace_bytes(const Plan& /*plan*/, const Problem& problem,
+                                      const Device& device) const {
+    return workspace_bytes(problem, device);
+  }
 };
 
 inline Traits traits_of(const Kernel& kernel) { return kernel.family->traits(kernel); }

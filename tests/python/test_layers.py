@@ -116,7 +116,7 @@ def test_out_and_workspace_are_used(device):
     assert moe(*arguments, out=out, workspace=workspace) is out
     assert wide.tolist() == 3 * [5 * [0] + 16 * [8192] + 19 * [0]]
     with pytest.raises(ValueError, match="this call needs"):
-        moe(*arguments, workspace=workspace[:-1])
+        moe(*arguments, workspace=workspace[:16])
 
 
 def test_expert_map_on_the_layer_or_the_call(device):

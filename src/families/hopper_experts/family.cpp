@@ -85,6 +85,11 @@ class HopperExpertsFamily final : public Family {
   size_t workspace_bytes(const Problem& problem, const Device&) const override {
     return usual_workspace(problem).bytes;
   }
+
+  size_t used_workspace_bytes(const Plan& plan, const Problem& problem,
+                              const Device&) const override {
+    return workspace_of(plan, problem).bytes;
+  }
 };
 
 }  // namespace

@@ -102,7 +102,7 @@ class HopperExpertsLauncher final : public Launcher {
     const Kernel& kernel = plan.kernel();
     const Problem& problem = work.problem;
     const int sm_count = work.backend->device().sm_count;
-    const WorkspaceLayout layout = usual_workspace(problem);
+    const WorkspaceLayout layout = workspace_of(plan, problem);
     Sequence steps(work, plan, layout, kernel.tokens, kTokenMultiple);
     if (steps.down.partials == Partials::kFp32) {
       steps.down.partials = steps.sum.form = Partials::kPairedFp32;

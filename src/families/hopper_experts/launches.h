@@ -1,7 +1,7 @@
 #pragma once
 
 #include "families/hopper_experts/kernels.h"
-#include "plan/problem.h"
+#include "plan/workspace.h"
 
 namespace anyfp4::core::hopper_experts {
 
@@ -12,6 +12,12 @@ inline bool runs_in_one_launch(const Kernel& kernel, const Problem& problem) {
   return problem.first.format == problem.down.format && problem.first.block == problem.down.block &&
          (!kernel.is_fp8() ||
           (row_bytes >= kFp8GroupColumns && row_bytes <= stage_bytes_to_quantize(kernel)));
+}
+
+inline WorkspaceLayout workspace_of(const Plan& plan, const Problem& problem) {
+  WorkspaceNeeds needs = usual_needs(plan, problem);
+  needs.quantizes_hidden_in_place = runs_in_one_launch(plan.kernel(), problem);
+  return {problem, needs};
 }
 
 }  // namespace anyfp4::core::hopper_experts

@@ -165,6 +165,11 @@ class HopperLinearFamily final : public Family {
   size_t workspace_bytes(const Problem& problem, const Device&) const override {
     return usual_workspace(problem).bytes;
   }
+
+  size_t used_workspace_bytes(const Plan& plan, const Problem& problem,
+                              const Device&) const override {
+    return WorkspaceLayout(problem, usual_needs(plan, problem)).bytes;
+  }
 };
 
 }  // namespace

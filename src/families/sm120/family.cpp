@@ -45,7 +45,12 @@ class Sm120Family final : public Family {
   size_t workspace_bytes(const Problem& problem, const Device& device) const override {
     const bool may_run = device.has_fp4() && problem.layout == Layout::kBlackwell &&
                          problem.precision != Precision::kA16;
-    return may_run ? workspace_of(problem).bytes : 0;
+    return may_run ? workspace_of(problem, false).bytes : 0;
+  }
+
+  size_t used_workspace_bytes(const Plan& plan, const Problem& problem,
+                              const Device&) const override {
+    return workspace_of(problem, has_bf16_partials(plan.arithmetic, problem.dtype)).bytes;
   }
 };
 
