@@ -17,6 +17,7 @@ from ._program import printable
 from ._transformers.attention import shared_heads
 from ._transformers.configs import declaration_of, read_config
 from ._transformers.decoding import graph_options
+from ._transformers.mlps import fuse_mlps
 from ._transformers.norms import fuse_norms
 from .pretrained import load, load_unquantized
 
@@ -90,7 +91,10 @@ def generate(arguments: Namespace) -> None:
         sampled = arguments.temperature >= LEAST_TEMPERATURE
         options = {"do_sample": sampled, "temperature": arguments.temperature if sampled else 1.0}
     if model.device.type == "cuda":
+        # cuDNN compiles its attention for each new shape, which takes most of a second.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         fuse_norms(model)
+        fuse_mlps(model)
         options |= graph_options(model, inputs["input_ids"].numel() + arguments.max_new_tokens)
     streamer = Streamer(tokenizer)
     with shared_heads():

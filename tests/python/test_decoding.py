@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import anyfp4
 import pytest
 import torch
-from anyfp4._transformers import attention, decoding, norms
+from anyfp4._transformers import attention, decoding, mlps, norms
 from conftest import FIXTURES
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 DENSE, SPARSE = FIXTURES / "qwen3-modelopt-w4a16-nvfp4", FIXTURES / "qwen3moe-modelopt-nvfp4"
 STEPS = 12
@@ -67,6 +68,14 @@ def expect_the_same_bits(model, prompt):
 @pytest.mark.parametrize("prompt", [1, 5])
 def test_steps_come_from_one_graph(captures, device, folder, prompt):
     expect_the_same_bits(anyfp4.from_pretrained(folder, device), prompt)
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt"])
+def test_a_model_that_would_make_its_own_mask_on_the_host_is_captured(captures, kind):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
+    expect_the_same_bits(model.eval(), 5)
     assert len(captures) == 1
 
 
@@ -156,3 +165,41 @@ def test_a_graph_holds_shared_heads(captures, device, monkeypatch):
     with attention.shared_heads():
         expect_the_same_bits(anyfp4.from_pretrained(DENSE, device), 5)
     assert len(captures) == 1 and masks
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu_pytorch_tanh"])
+def test_a_fused_mlp_follows_its_model(device, name):
+    torch.manual_seed(0)
+    mlp = anyfp4.from_pretrained(DENSE, device, hidden_act=name).model.layers[0].mlp
+    gate, up = (own.weight.double() for own in (mlp.gate_proj, mlp.up_proj))
+    x = torch.randn(3, gate.shape[1], device=device).bfloat16()
+    mlps.fuse_mlps(mlp)
+    hidden = mlp.gate_up_proj(x)
+    assert torch.equal(mlp(x), mlp.down_proj(hidden)) and not hasattr(mlp, "gate_proj")
+    gates, ups = x.double() @ gate.T, x.double() @ up.T
+    expected = mlp.act_fn(gates) * ups
+    # `weight` and the output are rounded to BF16, and neither activation is steeper than 1.13.
+    gate_error, up_error = (2**-8 * x.double().abs() @ own.abs().T for own in (gate, up))
+    bound = 1.13 * gate_error * (ups.abs() + up_error) + gates.abs() * up_error
+    assert ((hidden - expected).abs() <= bound + 2**-8 * expected.abs()).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        (lambda m, x: m.act_fn(m.gate_proj(x)) * m.up_proj(x), "swiglu"),
+        (lambda m, x: torch.nn.GELU("tanh")(m.gate_proj(x)) * m.up_proj(x), "geglu"),
+        (lambda m, x: torch.nn.GELU()(m.gate_proj(x)) * m.up_proj(x), None),
+        (lambda m, x: m.act_fn(m.up_proj(x)) * m.gate_proj(x), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x).clamp(max=1000)) * m.up_proj(x), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x) * 1.001) * m.up_proj(x), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x)) @ m.up_proj.weight, None),
+    ],
+)
+def test_an_mlp_with_another_formula_is_left_alone(formula, expected):
+    class OtherMLP(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(formula(self, x))
+
+    config = SimpleNamespace(hidden_size=8, intermediate_size=8, mlp_bias=False, hidden_act="silu")
+    assert mlps._activation_of(OtherMLP(config)) == expected

@@ -8,14 +8,17 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StaticCache, StaticLayer
+from transformers.masking_utils import create_masks_for_generate
 
 # A static cache is allocated whole, and each step attends to all of it.
 LONGEST_CACHE = 8192
+MASK_MAKER = "create_masks_for_generate"
 WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def graph_options(model: Any, tokens: int) -> dict[str, Any]:
-    """For one `generate` of up to `tokens` in all. They are empty if a graph can't serve."""
+    """For one `generate` of up to `tokens` in all, with no padding. They are empty if a graph can't
+    serve."""
     suits = (
         tokens <= LONGEST_CACHE
         and model._can_compile_fullgraph
@@ -26,8 +29,31 @@ def graph_options(model: Any, tokens: int) -> dict[str, Any]:
     )
     if not suits:
         return {}
-    model.forward = functools.wraps(model.forward)(_Steps(model.forward, model.device))
+    forward: Any = model.forward
+    # Other kinds of attention make their masks with the host's help.
+    if model.config._attn_implementation == "sdpa" and not hasattr(model, MASK_MAKER):
+        forward = _LateMask(forward)
+        setattr(model, MASK_MAKER, forward.postpone)
+    model.forward = functools.wraps(model.forward)(_Steps(forward, model.device))
     return {"cache_implementation": "static", "disable_compile": True}
+
+
+class _LateMask:
+    """`generate` would make each step's mask outside the graph, while the GPU is idle."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+        self._asked: dict[str, Any] = {}
+
+    def postpone(self, inputs_embeds: torch.Tensor, **asked: Any) -> None:
+        """Without padding, a mask depends only on the cache and on that empty tensor's shape."""
+        plain = {name: None if torch.is_tensor(own) else own for name, own in asked.items()}
+        self._asked = plain | {"inputs_embeds": inputs_embeds}
+
+    def __call__(self, **inputs: Any) -> Any:
+        if self._asked:
+            inputs["attention_mask"] = create_masks_for_generate(**self._asked)
+        return self._forward(**inputs)
 
 
 def _capture(step: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
