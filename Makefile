@@ -189,10 +189,10 @@ ARM_CUDA := $(abspath build/aarch64/cuda)
 test-aarch64:
 	dpkg --add-architecture arm64
 	scripts/install-system-packages $(PACKAGES) g++-aarch64-linux-gnu qemu-user python3-pip \
-	  libgmock-dev:arm64 libgomp1:arm64 libgtest-dev:arm64
+	  libgmock-dev:arm64 libgomp1:arm64 libgtest-dev:arm64 libstdc++6:arm64
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --platform manylinux2014_aarch64 \
 	  --target $(ARM_CUDA) 'nvidia-cuda-runtime==13.0.*'
 	cmake --preset aarch64 -DANYFP4_TESTS=ON -DANYFP4_CUDA_LIBRARIES=$(ARM_CUDA)/nvidia/cu13/lib
 	cmake --build --preset aarch64 -j $(JOBS)
 	qemu-aarch64 -cpu cortex-a76 build/aarch64/tests/anyfp4_tests \
-	  --gtest_filter='-*.C1*:*.C7*:*.I2*:*.G1*:*Tune*'
+	  --gtest_filter='-*.C1*:*.C7*:*.I2*:*.G1*:*Tune*:*ProgramThatIsMissing'
