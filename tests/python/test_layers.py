@@ -115,8 +115,10 @@ def test_out_and_workspace_are_used(device):
     out = wide[:, 5:21]
     assert moe(*arguments, out=out, workspace=workspace) is out
     assert wide.tolist() == 3 * [5 * [0] + 16 * [8192] + 19 * [0]]
+    needed = moe._storage.native().call_workspace_bytes(3, 1, 0, None, 0, 0)  # 0 is BF16.
+    assert moe(*arguments, out=out, workspace=workspace[:needed]) is out
     with pytest.raises(ValueError, match="this call needs"):
-        moe(*arguments, workspace=workspace[:16])
+        moe(*arguments, workspace=workspace[: needed - 1])
 
 
 def test_expert_map_on_the_layer_or_the_call(device):
