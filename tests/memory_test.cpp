@@ -134,7 +134,7 @@ TEST_P(DeviceTest, I3ACallKeepsToTheWorkspaceThatItAsksFor) {
         Reference reference(spec, inputs, 5);
         for_each_kernel(spec, inputs, [&](const Layer& layer, Trial& trial) {
           Call& call = trial.call();
-          const size_t used = layer.workspace_bytes(call, layer.plan(call));
+          const size_t used = layer.workspace_bytes(call);
           ASSERT_LE(used, call.workspace_bytes);
           std::vector<uint8_t> spare(std::exchange(call.workspace_bytes, used) - used);
           layer.run(call);

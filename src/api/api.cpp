@@ -237,9 +237,7 @@ anyfp4_status anyfp4_layer_workspace_bytes(const anyfp4_layer* layer, int64_t to
 anyfp4_status anyfp4_layer_call_workspace_bytes(const anyfp4_layer* layer, const anyfp4_call* call,
                                                 size_t* bytes) {
   return guarded([&] {
-    const Layer& own = non_null(layer, "layer")->layer;
-    const Call given = to_call(call);
-    *non_null(bytes, "bytes") = own.workspace_bytes(given, own.plan(given));
+    *non_null(bytes, "bytes") = non_null(layer, "layer")->layer.workspace_bytes(to_call(call));
   });
 }
 

@@ -13,19 +13,16 @@ struct BlockParams {
   BlockParams(const GemmStep& step, const Kernel& kernel)
       : gemm(step),
         group(tiles_in_group(kernel, step.schedule.tile_count, step.routing.experts)),
-        reciprocal(ceil_div(uint64_t{1} << 32, group)) {}
+        divisor(group) {}
 
-  // Exact while a group has at most 8 tiles, as there are under 2^29 blocks along x.
-  constexpr int row_block(uint32_t block) const {
-    return static_cast<int>(block * reciprocal >> 32);
-  }
+  constexpr int row_block(uint32_t block) const { return divisor.divide(block); }
   constexpr int tile_in_group(uint32_t block) const {
     return static_cast<int>(block) - row_block(block) * group;
   }
 
   GemmStep gemm;
   int group;
-  uint64_t reciprocal;
+  GroupDivisor divisor;
 };
 
 }  // namespace anyfp4::core

@@ -44,6 +44,17 @@ constexpr int tiles_in_group(const Kernel& kernel, int tiles, int experts) {
   return ceil_div(tiles, ceil_div(tiles, std::clamp(sharing, 1, most_tiles_in_group(kernel))));
 }
 
+// Divides a block's number by a group's tiles with a multiplication by 2^32 over them, rounded up.
+// That is exact, since a group has at most 8 tiles and under 2^29 blocks.
+class GroupDivisor {
+ public:
+  constexpr explicit GroupDivisor(int tiles) : reciprocal_(ceil_div(uint64_t{1} << 32, tiles)) {}
+  constexpr int divide(uint32_t block) const { return static_cast<int>(block * reciprocal_ >> 32); }
+
+ private:
+  uint64_t reciprocal_;
+};
+
 // A Block's shared memory starts with its rows' scales and biases and its tokens' slots. The
 // tokens' scales follow if x is quantized, and then the table if it is FP8.
 constexpr int header_bytes(const Launch& launch) {

@@ -206,15 +206,17 @@ RouteStep Layer::checked_route(const Call& call, RouteStep route) const {
   return checked(route);
 }
 
-Plan Layer::plan(const Call& call) const {
-  const Problem problem = piece(call);
-  return call.kernel.empty() ? remembered_plan(problem, *device_)
-                             : select_plan(problem, *device_, call.kernel);
+Plan Layer::plan_for(const Problem& piece, std::string_view kernel) const {
+  return kernel.empty() ? remembered_plan(piece, *device_) : select_plan(piece, *device_, kernel);
 }
 
-size_t Layer::workspace_bytes(const Call& call, const Plan& plan) const {
-  if (call.tokens == 0) return 0;
-  return plan.kernel().family->used_workspace_bytes(plan, piece(call), *device_);
+size_t Layer::used_bytes(const Problem& piece, const Plan& plan) const {
+  return piece.tokens == 0 ? 0 : plan.kernel().family->used_workspace_bytes(plan, piece, *device_);
+}
+
+size_t Layer::workspace_bytes(const Call& call) const {
+  const Problem first = piece(call);
+  return used_bytes(first, plan_for(first, call.kernel));
 }
 
 Work Layer::work_of(const Call& call) const {
@@ -240,9 +242,14 @@ Work Layer::work_of(const Call& call) const {
   return work;
 }
 
-void Layer::run(const Call& call, const Plan& plan) const {
+void Layer::run(const Call& call) const {
+  const Problem first = piece(call);
+  run_in_pieces(call, first, plan_for(first, call.kernel));
+}
+
+void Layer::run_in_pieces(const Call& call, const Problem& piece, const Plan& plan) const {
   if (call.tokens == 0) return;
-  validate_arrays(call, workspace_bytes(call, plan));
+  validate_arrays(call, used_bytes(piece, plan));
   validate_weights(call);
   const Launcher* launcher = plan.kernel().launcher;
   if (launcher == nullptr) {
@@ -258,9 +265,8 @@ void Layer::run(const Call& call, const Plan& plan) const {
       backend_->route(route, call.queue);
     }
   }
-  const int64_t most = piece(call).tokens;
-  for (int64_t first = 0; first < call.tokens; first += most) {
-    launcher->run(work.piece(first, most), plan);
+  for (int64_t first = 0; first < call.tokens; first += piece.tokens) {
+    launcher->run(work.piece(first, piece.tokens), plan);
   }
 }
 

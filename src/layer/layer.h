@@ -56,10 +56,10 @@ class Layer {
 
   // A call that would need more workspace than the limit runs in equal pieces. This is the first.
   Problem piece(const Call& call) const;
-  Plan plan(const Call& call) const;
-  size_t workspace_bytes(const Call& call, const Plan& plan) const;
-  void run(const Call& call) const { run(call, plan(call)); }
-  void run(const Call& call, const Plan& plan) const;
+  Plan plan(const Call& call) const { return plan_for(piece(call), call.kernel); }
+  size_t workspace_bytes(const Call& call) const;
+  void run(const Call& call) const;
+  void run(const Call& call, const Plan& plan) const { run_in_pieces(call, piece(call), plan); }
 
  private:
   Layer(const Backend& backend, const MoeOptions& moe, size_t workspace_limit);
@@ -67,6 +67,9 @@ class Layer {
   void adopt(Storage storage);
   void prepare() const;
   void seek_native_kernels();
+  Plan plan_for(const Problem& piece, std::string_view kernel) const;
+  size_t used_bytes(const Problem& piece, const Plan& plan) const;
+  void run_in_pieces(const Call& call, const Problem& piece, const Plan& plan) const;
   void validate_weights(const Call& call) const;
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
   RouteStep checked_route(const Call& call, RouteStep route) const;

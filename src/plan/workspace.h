@@ -53,4 +53,8 @@ inline WorkspaceNeeds usual_needs(const Plan& plan, const Problem& problem) {
           .bf16_partials = has_bf16_partials(plan.arithmetic, problem.dtype)};
 }
 
+inline WorkspaceLayout usual_workspace(const Plan& plan, const Problem& problem) {
+  return {problem, usual_needs(plan, problem)};
+}
+
 }  // namespace anyfp4::core

@@ -168,7 +168,7 @@ class HopperLinearFamily final : public Family {
 
   size_t used_workspace_bytes(const Plan& plan, const Problem& problem,
                               const Device&) const override {
-    return WorkspaceLayout(problem, usual_needs(plan, problem)).bytes;
+    return usual_workspace(plan, problem).bytes;
   }
 };
 

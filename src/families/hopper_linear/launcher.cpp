@@ -19,14 +19,13 @@ Params params_of(const Launch& launch, const GemmStep& step) {
   const int tokens = step.schedule.slots;
   const int tiles = step.schedule.tile_count;
   const int group = tiles_in_group(kernel, tiles, 1);
-  const auto reciprocal = [](uint64_t of) { return ceil_div(uint64_t{1} << 32, of); };
   Params params{.weights = map_of_weights(step.weights, 1, launch.rows(), 64 * layout.stage_tiles),
                 .gemm = step,
                 .activates = step.activates,
                 .activation = step.activation,
                 .x_scales = step.x_scales,
                 .cache_policy = cache_policy_for(tiles),
-                .reciprocals = {reciprocal(group), reciprocal((tiles - 1) % group + 1)},
+                .divisors = {GroupDivisor(group), GroupDivisor((tiles - 1) % group + 1)},
                 .tokens = tokens,
                 .tiles = static_cast<uint32_t>(tiles),
                 .group = static_cast<uint32_t>(group),
@@ -68,7 +67,7 @@ class HopperLinearLauncher final : public Launcher {
   void run(const Work& work, const Plan& plan) const override {
     const Kernel& kernel = plan.kernel();
     const Launch& launch = plan.first;
-    const WorkspaceLayout layout(work.problem, usual_needs(plan, work.problem));
+    const WorkspaceLayout layout = usual_workspace(plan, work.problem);
     Sequence steps(work, plan, layout);
     const Stream stream(*work.backend, work.queue);
     stream.start(steps);

@@ -20,9 +20,7 @@ struct Params {
   Activation activation;
   const float* x_scales;  // in FP8, one for each token
   uint64_t cache_policy;  // for the weights
-  // 2^32 over a whole group's tiles and over a short one's, rounded up. Multiplying by them divides
-  // exactly, since a group has at most 8 tiles and under 2^29 blocks.
-  std::array<uint64_t, 2> reciprocals;
+  std::array<GroupDivisor, 2> divisors;  // for a whole group and for a short one
   int tokens;
   uint32_t tiles;
   uint32_t group;  // of tiles

@@ -52,7 +52,7 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Visitor visi
     if (first >= params.tiles) return;
     // The last group may be short. Gaps in it would leave some blocks with an extra tile.
     const uint32_t group = min(params.group, params.tiles - first);
-    const int row_block = block * params.reciprocals[group < params.group] >> 32;
+    const int row_block = params.divisors[group < params.group].divide(block);
     if (row_block >= params.row_blocks) return;
     const int first_token = (first + block - row_block * group) * kTokens;
     const int count = min(kTokens, params.tokens - first_token);

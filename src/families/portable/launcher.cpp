@@ -24,7 +24,7 @@ class PortableLauncher final : public Launcher {
 
   void run(const Work& work, const Plan& plan) const override {
     const Kernel& kernel = plan.kernel();
-    const WorkspaceLayout layout(work.problem, usual_needs(plan, work.problem));
+    const WorkspaceLayout layout = usual_workspace(plan, work.problem);
     const Stream stream(*work.backend, work.queue);
     stream.run(Sequence(work, plan, layout), plan, [&](GemmStep gemm, const Launch& launch) {
       if (kernel.quantizes()) stream.quantize(quantize_for(gemm, kernel.input, work, layout));

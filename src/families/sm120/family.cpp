@@ -50,7 +50,7 @@ class Sm120Family final : public Family {
 
   size_t used_workspace_bytes(const Plan& plan, const Problem& problem,
                               const Device&) const override {
-    return workspace_of(problem, has_bf16_partials(plan.arithmetic, problem.dtype)).bytes;
+    return workspace_of(plan, problem).bytes;
   }
 };
 

@@ -15,8 +15,7 @@ class Sm120Launcher final : public Launcher {
 
   void run(const Work& work, const Plan& plan) const override {
     const Kernel& kernel = plan.kernel();
-    const WorkspaceLayout layout =
-        workspace_of(work.problem, has_bf16_partials(plan.arithmetic, work.problem.dtype));
+    const WorkspaceLayout layout = workspace_of(plan, work.problem);
     const Stream stream(*work.backend, work.queue);
     stream.run(Sequence(work, plan, layout), plan, [&](GemmStep gemm, const Launch& launch) {
       const QuantizeStep quantize = quantize_for(gemm, kernel.input, work, layout);
