@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS eager.cpp native.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS eager.cpp native.cpp tensors.cpp)
 target_link_libraries(_native PRIVATE anyfp4)
 
 # The build tree holds an importable package: put its "python" folder on PYTHONPATH.

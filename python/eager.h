@@ -2,7 +2,7 @@
 //
 // In eager decoding the host sets the pace, and checks in Python take longer than the launches.
 // This only recognizes such a call. For any other it gives None, and the package then copies what
-// it must or says what is wrong. It goes through torch's Python interface, to suit any release.
+// it must or says what is wrong.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "anyfp4/anyfp4.hpp"
+#include "tensors.h"
 
 namespace anyfp4 {
 
@@ -29,14 +30,6 @@ class Eager {
   bool may_skip_op(const nanobind::dict& buffers) const;
 
  private:
-  struct Dense {
-    nanobind::tuple shape;
-    int32_t dtype = 0;
-    void* data = nullptr;
-    int64_t rows = 1;
-    int64_t columns = 0;
-  };
-
   struct Mark {
     nanobind::object tensor;
     nanobind::str buffer;  // its name in a module
@@ -44,22 +37,14 @@ class Eager {
     std::optional<int64_t> writes;  // which a tensor made in inference mode doesn't count
   };
 
-  std::optional<Dense> dense(nanobind::handle array) const;
   nanobind::object run(nanobind::handle x, const Dense& input, Call call) const;
 
   nanobind::object owner_;
   const Layer* layer_;
   int64_t inputs_;
   int64_t outputs_;
-  nanobind::object tensor_type_;
-  std::array<nanobind::object, 5> dtypes_;  // by anyfp4_dtype
-  nanobind::object device_;
-  nanobind::object gpu_index_;
+  Tensors tensors_;
   std::array<nanobind::object, 3> is_watched_;
-  nanobind::object current_stream_;  // null on a CPU, like the three below
-  nanobind::object current_gpu_;
-  nanobind::object allocate_;
-  nanobind::object free_;
   std::vector<Mark> marks_;
 };
 

@@ -181,15 +181,8 @@ class MoE(_Module[layers.MoE]):
         top_k_weights: torch.Tensor,
         shared_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        x, grad = hidden_states, torch.is_grad_enabled()
-        if shared_weights is None and not grad and self._can_skip_op(x):
-            # The usual call, without the frames that lie between.
-            eager: Any = self._layer._storage.eager  # type: ignore[union-attr]
-            y = eager.moe(x, top_k_index, top_k_weights, self._buffers["expert_map"])
-            if y is not None:
-                return y
-        inputs = x, top_k_index, top_k_weights, shared_weights
-        if grad and any(own is not None and own.requires_grad for own in inputs):
+        inputs = hidden_states, top_k_index, top_k_weights, shared_weights
+        if torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in inputs):
             return self._run_with_gradients(_gradients.ThroughMoE, *inputs)
         return self._run(*inputs)
 
