@@ -36,7 +36,7 @@ using RouteFields =
     std::tuple<std::string, int64_t, int32_t, int32_t, Address, int64_t, int32_t, std::string, bool,
                float, Address, Address, Address, int32_t, int32_t, Address, Address, Address>;
 using RoutingFields = std::tuple<int64_t, Address, int32_t, Address, int32_t, Address, int64_t,
-                                 Address, int32_t, std::optional<RouteFields>>;
+                                 Address, int32_t, Address, Address, std::optional<RouteFields>>;
 using MlpFields = std::tuple<std::optional<WeightFields>, WeightFields, WeightFields>;
 
 const char* c_text(const Text& text) { return text ? text->c_str() : nullptr; }
@@ -268,20 +268,13 @@ void unpack(const Layer& layer, size_t index, const std::array<Address, 7>& addr
   layer.unpack(index, arrays);
 }
 
-void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFields out,
-         RowFields workspace, const RoutingFields& routing, Address stream, const Text& kernel) {
+// Without its rows, its workspace and its router. That is enough to ask about.
+Call call_of(int64_t tokens, int32_t dtype, const RoutingFields& routing, const Text& kernel) {
   const auto& [top_k, ids, ids_dtype, weights, weights_dtype, map, map_size, shared_weights,
-               shared_weights_dtype, route_fields] = routing;
-  const auto router = route_fields ? std::optional(to_route_call(*route_fields)) : std::nullopt;
+               shared_weights_dtype, addend, intermediate, route_fields] = routing;
   Call call;
   call.tokens = tokens;
   call.dtype = dtype;
-  call.x = at(std::get<0>(x));
-  call.x_stride = std::get<1>(x);
-  call.out = at(std::get<0>(out));
-  call.out_stride = std::get<1>(out);
-  call.workspace = at(std::get<0>(workspace));
-  call.workspace_bytes = std::get<1>(workspace);
   call.top_k = top_k;
   call.expert_ids = at(ids);
   call.ids_dtype = ids_dtype;
@@ -291,24 +284,32 @@ void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFiel
   call.expert_map_size = map_size;
   call.shared_weights = at(shared_weights);
   call.shared_weights_dtype = shared_weights_dtype;
+  call.addend = at(addend);
+  call.intermediate = at(intermediate);
+  call.kernel = c_text(kernel);
+  return call;
+}
+
+void run(const Layer& layer, int64_t tokens, int32_t dtype, RowFields x, RowFields out,
+         RowFields workspace, const RoutingFields& routing, Address stream, const Text& kernel) {
+  const auto& route_fields = std::get<std::optional<RouteFields>>(routing);
+  const auto router = route_fields ? std::optional(to_route_call(*route_fields)) : std::nullopt;
+  Call call = call_of(tokens, dtype, routing, kernel);
+  call.x = at(std::get<0>(x));
+  call.x_stride = std::get<1>(x);
+  call.out = at(std::get<0>(out));
+  call.out_stride = std::get<1>(out);
+  call.workspace = at(std::get<0>(workspace));
+  call.workspace_bytes = std::get<1>(workspace);
   call.route = pointer_to(router);
   call.stream = at(stream);
-  call.kernel = c_text(kernel);
   layer.run(call);
 }
 
-// Asks about a call that has no arrays yet.
 template <auto kQuestion>
-auto about_call(const Layer& layer, int64_t tokens, int64_t top_k, int32_t dtype,
-                const Text& kernel, uintptr_t map, int64_t map_size) {
-  Call call;
-  call.expert_map = at<int32_t>(map);
-  call.expert_map_size = map_size;
-  call.tokens = tokens;
-  call.top_k = top_k;
-  call.dtype = dtype;
-  call.kernel = c_text(kernel);
-  return (layer.*kQuestion)(call);
+auto about_call(const Layer& layer, int64_t tokens, int32_t dtype, const RoutingFields& routing,
+                const Text& kernel) {
+  return (layer.*kQuestion)(call_of(tokens, dtype, routing, kernel));
 }
 
 std::string plan_folder(const std::filesystem::path& folder, const Text& gpu, const Text& precision,

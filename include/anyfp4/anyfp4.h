@@ -298,6 +298,11 @@ typedef struct anyfp4_call {
   const void*
       shared_weights; /* NULL for ones, or [tokens]: multiplies the shared expert's output */
   int64_t shared_weights_dtype;
+
+  /* For an adapter of an MoE's experts, such as LoRA. Each is NULL, or contiguous in the call's
+   * dtype and aligned like `x`. An empty slot's row isn't touched. Only some kernels serve them. */
+  const void* addend; /* [tokens, top_k, gate's and up's rows]: added before the activation */
+  void* intermediate; /* [tokens, top_k, up's rows]: receives the activation's results */
 } anyfp4_call;
 
 /* Enough workspace for any call with at most these tokens and top_k, on any kernel. It needs no

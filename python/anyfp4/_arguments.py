@@ -109,6 +109,8 @@ class Routing(NamedTuple):
     expert_map_size: int = 0
     shared_weights: int = 0
     shared_weights_dtype: int = 0
+    addend: int = 0
+    intermediate: int = 0
     route: RouteCall | None = None
 
 

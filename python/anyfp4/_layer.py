@@ -154,9 +154,9 @@ class Layer:
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
         if name not in _DTYPE_NAMES:
             raise ValueError(f"dtype must be {' or '.join(FLOAT_DTYPES)}, not {dtype}")
-        report = self._storage.native().plan(
-            tokens, top_k, _DTYPE_NAMES[name], kernel, *map_of(table)
-        )
+        address, size = map_of(table)
+        routing = Routing(top_k, expert_map=address, expert_map_size=size)
+        report = self._storage.native().plan(tokens, _DTYPE_NAMES[name], routing, kernel)
         return Plan(**json.loads(report))
 
     def _check_input(self, x: Array) -> None:
@@ -164,16 +164,19 @@ class Layer:
         if x.ndim == 0 or x.shape[-1] != self.inputs:
             raise ValueError(f"x must be [..., {self.inputs}], not {list(x.shape)}")
 
+    def _check_like(self, x: Array, name: str, array: Array, shape: tuple[int, ...]) -> None:
+        _arrays.require_on(self.device, name, array)
+        if _arrays.dtype_name(array) != _arrays.dtype_name(x):
+            raise TypeError(f"{name} must be {x.dtype}, as x is, not {array.dtype}")
+        if tuple(array.shape) != shape:
+            raise ValueError(f"{name} must be {list(shape)}, not {list(array.shape)}")
+
     def _output_for(self, x: Array, out: Array | None) -> tuple[Array, int]:
         shape = (*x.shape[:-1], self.outputs)
         if out is None:
             return _arrays.empty_like(x, shape), self.outputs
-        _arrays.require_on(self.device, "out", out)
+        self._check_like(x, "out", out, shape)
         _arrays.require_writable("out", out)
-        if _arrays.dtype_name(out) != _arrays.dtype_name(x):
-            raise TypeError(f"out must be {x.dtype}, as x is, not {out.dtype}")
-        if tuple(out.shape) != shape:
-            raise ValueError(f"out must be {list(shape)}, not {list(out.shape)}")
         stride = _arrays.row_stride(out, out.itemsize)
         if stride is None:
             raise ValueError("the rows of out must be contiguous and evenly spaced")
@@ -195,13 +198,12 @@ class Layer:
             x, x_stride = _arrays.fresh_copy(x), self.inputs
 
         native = self._storage.native()
-        table = routing.expert_map, routing.expert_map_size
         if workspace is not None:
             _arrays.require_on(self.device, "workspace", workspace)
             _arrays.require_writable("workspace", workspace)
             if not _arrays.is_contiguous(workspace):
                 raise ValueError("workspace must be contiguous")
-        elif needed := native.call_workspace_bytes(tokens, routing.top_k, dtype, kernel, *table):
+        elif needed := native.call_workspace_bytes(tokens, dtype, routing, kernel):
             workspace = _arrays.empty_like(x, (-(-needed // x.itemsize),))
 
         native.run(

@@ -173,17 +173,21 @@ class MoE(Layer):
         out: Array | None = None,
         workspace: Array | None = None,
         kernel: str | None = None,
+        addend: Array | None = None,
+        intermediate: Array | None = None,
     ) -> Array:
         """[M, H], [M, k], [M, k] -> [M, H]. An id that names no local expert is an empty slot.
 
         `shared_weights`, [M] or [M, 1], multiplies the shared expert's output. An `expert_map` here
         replaces the layer's. As int32 on the layer's device it is read in place; anything else is
         converted on every call.
+
+        For an adapter such as LoRA, `addend`, [M, k, 2 I], is added to each slot's gate and up
+        before the activation, and `intermediate`, [M, k, I], receives the activation's results.
         """
         table = self._expert_map if expert_map is None else expert_map
-        return self._route(
-            x, expert_ids, expert_weights, table, shared_weights, out, workspace, kernel
-        )
+        options = shared_weights, out, workspace, kernel, None, addend, intermediate
+        return self._route(x, expert_ids, expert_weights, table, *options)
 
     def from_logits(
         self,
@@ -224,8 +228,11 @@ class MoE(Layer):
         workspace: Array | None = None,
         kernel: str | None = None,
         router: routing.Prepared | None = None,
+        addend: Array | None = None,
+        intermediate: Array | None = None,
     ) -> Array:
-        plain = shared_weights is out is workspace is kernel is None and router is None
+        adapted = addend is not None or intermediate is not None
+        plain = shared_weights is out is workspace is kernel is None and not (router or adapted)
         eager = self._storage.eager if plain else None
         if eager and (y := eager.moe(x, expert_ids, expert_weights, expert_map)) is not None:
             return y
@@ -241,6 +248,9 @@ class MoE(Layer):
         ids, weights = _arrays.contiguous(expert_ids), _arrays.contiguous(expert_weights)
         table = None if expert_map is None else self._usable_map(expert_map)
         shares = None if shared_weights is None else self._usable_shares(shared_weights, shape[:-1])
+        if adapted:
+            self._check_adapter(x, shape, addend, intermediate)
+        addend = None if addend is None else _arrays.contiguous(addend)
         slots = Routing(
             shape[-1],
             _arrays.address(ids),
@@ -250,6 +260,8 @@ class MoE(Layer):
             *map_of(table),
             0 if shares is None else _arrays.address(shares),
             0 if shares is None else _arrays.dtype_code("shared_weights", shares, FLOAT_DTYPES),
+            0 if addend is None else _arrays.address(addend),
+            0 if intermediate is None else _arrays.address(intermediate),
             None if router is None else router.call,
         )
         return self._run(x, slots, out, workspace, kernel)
@@ -262,6 +274,19 @@ class MoE(Layer):
         self, tokens: int, top_k: int, *, dtype: object = "bfloat16", kernel: str | None = None
     ) -> Plan:
         return self._plan(tokens, top_k, dtype, kernel, self._expert_map)
+
+    def _check_adapter(
+        self, x: Array, slots: tuple[int, ...], addend: Array | None, intermediate: Array | None
+    ) -> None:
+        weights = _by_role(self._storage.weight_infos())
+        width = weights["up"].rows
+        if addend is not None:
+            self._check_like(x, "addend", addend, (*slots, (2 if "gate" in weights else 1) * width))
+        if intermediate is not None:
+            self._check_like(x, "intermediate", intermediate, (*slots, width))
+            _arrays.require_writable("intermediate", intermediate)
+            if not _arrays.is_contiguous(intermediate):
+                raise ValueError("intermediate must be contiguous")
 
     def _usable_shares(self, shares: Array, tokens: tuple[int, ...]) -> Array:
         _arrays.require_on(self.device, "shared_weights", shares)
@@ -293,7 +318,7 @@ class MoE(Layer):
         return torch.from_numpy(table).to(self.device)
 
 
-def _by_role(weights: list[Weight]) -> dict[str, Any]:
+def _by_role(weights: Sequence[object]) -> dict[str, Any]:
     """From the library's order: [gate], up and down, and then the same of a shared expert."""
     if len(weights) > 3:
         half = len(weights) // 2

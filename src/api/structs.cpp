@@ -216,7 +216,8 @@ Call to_call(const anyfp4_call* pointer) {
           .kernel = text_or_empty(given.kernel),
           .weight = to_in_place_weight(given.weight),
           .down_weight = to_in_place_weight(given.down_weight),
-          .route = route};
+          .route = route,
+          .adapter = {given.addend, given.intermediate}};
 }
 
 }  // namespace anyfp4::core

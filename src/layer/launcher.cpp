@@ -19,6 +19,14 @@ Work Work::piece(int64_t first_token, int64_t most) const {
     part.routing.shared_weights = static_cast<const uint8_t*>(routing.shared_weights) +
                                   offset(1, routing.shared_weights_dtype);
   }
+  if (adapter.addend != nullptr) {
+    part.adapter.addend = static_cast<const uint8_t*>(adapter.addend) +
+                          offset(given * problem.first.rows, problem.dtype);
+  }
+  if (adapter.intermediate != nullptr) {
+    part.adapter.intermediate = static_cast<uint8_t*>(adapter.intermediate) +
+                                offset(given * problem.down.columns, problem.dtype);
+  }
   return part;
 }
 

@@ -21,6 +21,7 @@ struct Work {
   void* out = nullptr;
   int64_t out_stride = 0;
   Routing routing;
+  Adapter adapter;
   uint8_t* workspace = nullptr;
   const RouteStep* route = nullptr;  // that fills the routing, for a launcher that takes_logits()
 

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/warn.h"
 #include "format/names.h"
-#include "layer/arrays.h"
 
 namespace anyfp4::core {
 namespace {
@@ -134,6 +133,7 @@ Problem Layer::piece(const Call& call) const {
   const auto of = [&](int64_t tokens) {
     Problem result = problem(tokens, call.routing.top_k, call.dtype);
     if (call.routing.expert_map != nullptr) result.routed_experts = call.routing.expert_map_size;
+    result.adapted = call.adapter.any();
     return result;
   };
   validate_batch(of(call.tokens));
@@ -178,6 +178,7 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   require(!out.overlaps(x), "out must not overlap x");
   require(workspace_bytes == 0 || !(workspace.overlaps(x) || workspace.overlaps(out)),
           "the workspace must not overlap x or out");
+  if (call.adapter.any()) validate_adapter(call, std::array{x, out, workspace});
   const Routing& routing = call.routing;
   if (routing.shared_weights != nullptr) {
     require(problem_.shared > 0, "shared_weights is for a layer with a shared expert");
@@ -194,6 +195,23 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   require_array("expert_ids", routing.ids, bytes_of(routing.ids_dtype));
   require_array("expert_weights", routing.weights, bytes_of(routing.weights_dtype));
   if (routing.expert_map != nullptr) require_array("expert_map", routing.expert_map, 4);
+}
+
+void Layer::validate_adapter(const Call& call, std::span<const Extent> others) const {
+  require(problem_.is_moe(), "only an MoE layer takes an addend or an intermediate");
+  const int64_t element = bytes_of(call.dtype);
+  const auto checked = [&](const char* name, const void* array, int64_t width) {
+    if (array == nullptr) return Extent(nullptr, 1, 0, 0, element);
+    require_array(name, array, device_->is_gpu() ? 16 : element);
+    const Extent own(array, call.tokens * call.routing.top_k, 0, width, element);
+    require(std::ranges::none_of(others, [&](const Extent& other) { return own.overlaps(other); }),
+            "{} must not overlap x, out or the workspace", name);
+    return own;
+  };
+  const Extent addend = checked("addend", call.adapter.addend, problem_.first.rows);
+  require(
+      !checked("intermediate", call.adapter.intermediate, problem_.down.columns).overlaps(addend),
+      "intermediate must not overlap addend");
 }
 
 RouteStep Layer::checked_route(const Call& call, RouteStep route) const {
@@ -231,6 +249,7 @@ Work Layer::work_of(const Call& call) const {
             .out = call.out,
             .out_stride = call.out_stride != 0 ? call.out_stride : outputs(),
             .routing = call.routing,
+            .adapter = call.adapter,
             .workspace = static_cast<uint8_t*>(call.workspace)};
   work.routing.experts = static_cast<int>(problem_.experts);
   work.routing.shared = static_cast<int>(problem_.shared);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "layer/arrays.h"
 #include "layer/in_place.h"
 #include "layer/launcher.h"
 #include "layer/storage.h"
@@ -26,6 +27,7 @@ struct Call {
   std::optional<InPlaceWeight> weight;  // for a layer that reads its weights in place
   std::optional<InPlaceWeight> down_weight;
   std::optional<RouteStep> route;  // comes first; its outputs are the arrays of `routing`
+  Adapter adapter;
 };
 
 // Whether making a layer may wait for the device's native kernels to be checked.
@@ -72,6 +74,7 @@ class Layer {
   void run_in_pieces(const Call& call, const Problem& piece, const Plan& plan) const;
   void validate_weights(const Call& call) const;
   void validate_arrays(const Call& call, size_t workspace_bytes) const;
+  void validate_adapter(const Call& call, std::span<const Extent> others) const;
   RouteStep checked_route(const Call& call, RouteStep route) const;
   Work work_of(const Call& call) const;
 

@@ -59,6 +59,7 @@ Sequence::Sequence(const Work& work, const Plan& plan, const WorkspaceLayout& la
   first.out_stride = down.inputs;
   first.weights_on_input = work.moe.weights_on_input;
   first.out_scale = work.down.pre_quant_scale;
+  first.adapter = work.adapter;
 
   down.x = first.out;
   down.x_stride = first.out_stride;

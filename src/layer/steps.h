@@ -91,6 +91,15 @@ struct Routing {
   }
 };
 
+// Where an adapter meets the experts, between their GEMMs. Each array is null, or has a row at each
+// slot's place_of(), in the call's dtype.
+struct Adapter {
+  const void* addend = nullptr;  // to the gate's sums, if there is one, and then to up's
+  void* intermediate = nullptr;  // before the down projection's pre_quant_scale
+
+  constexpr bool any() const { return addend != nullptr || intermediate != nullptr; }
+};
+
 // Copies x, times pre_quant_scale if there is one, to the form that the first GEMM reads.
 struct InputStep {
   const void* x = nullptr;
@@ -166,6 +175,7 @@ struct GemmStep : Gemm {
   // The up GEMM only.
   bool weights_on_input = false;
   const float* out_scale = nullptr;  // [experts, outputs]: the down projection's pre_quant_scale
+  Adapter adapter;
 
   constexpr bool gated() const { return activates && activation.gated(); }
   constexpr int rows() const { return gated() ? 2 * round_up(outputs, 8) : outputs; }
@@ -192,6 +202,11 @@ struct GemmStep : Gemm {
 
   ANYFP4_HOST_DEVICE int slot(int row) const {
     return schedule.slot_of_row != nullptr ? read_routing(schedule.slot_of_row + row) : row;
+  }
+
+  // Negative if the adapter has none for it.
+  ANYFP4_HOST_DEVICE int64_t adapter_row(int row) const {
+    return adapter.any() ? routing.place_of(slot(row)) : -1;
   }
 
   ANYFP4_HOST_DEVICE int x_row(int row) const {

@@ -26,6 +26,7 @@ struct Traits {
   bool last_resort = false;
   // It gives a token the same bits in any batch, and the same as a device's other such kernels do.
   bool batch_invariant = false;
+  bool takes_adapter = false;
 };
 
 // Each refusal is the one reason, or null for none. The planner itself checks what follows from a

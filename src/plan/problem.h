@@ -30,6 +30,7 @@ struct Problem {
   int64_t top_k = 1;
   int64_t routed_experts = 0;  // on all ranks, where an expert map tells
   Dtype dtype = Dtype::kBf16;
+  bool adapted = false;  // the call has an Adapter
 
   bool operator==(const Problem&) const = default;
   bool is_moe() const { return experts > 0; }

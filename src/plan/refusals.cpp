@@ -94,6 +94,7 @@ const char* refusal(const Kernel& kernel, const Problem& problem, const Device& 
   if (problem.batch_invariant && !traits.batch_invariant) {
     return "the layer is batch-invariant, and this kernel sums in another order";
   }
+  if (problem.adapted && !traits.takes_adapter) return "it takes no addend or intermediate";
   if (kernel.precision() > problem.precision) {
     return problem.precision == Precision::kA16 ? "the layer allows only 16-bit activations"
                                                 : "the layer doesn't allow FP4 activations";

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from anyfp4._arguments import Routing
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 
@@ -115,7 +116,7 @@ def test_out_and_workspace_are_used(device):
     out = wide[:, 5:21]
     assert moe(*arguments, out=out, workspace=workspace) is out
     assert wide.tolist() == 3 * [5 * [0] + 16 * [8192] + 19 * [0]]
-    needed = moe._storage.native().call_workspace_bytes(3, 1, 0, None, 0, 0)  # 0 is BF16.
+    needed = moe._storage.native().call_workspace_bytes(3, 0, Routing(), None)  # 0 is BF16.
     assert moe(*arguments, out=out, workspace=workspace[:needed]) is out
     with pytest.raises(ValueError, match="this call needs"):
         moe(*arguments, workspace=workspace[: needed - 1])
@@ -145,6 +146,15 @@ def test_the_usual_call_gives_the_bits_of_the_general_one(device, monkeypatch, l
             layer._expert_map = torch.as_tensor(layer._expert_map)
         monkeypatch.setattr(layer, "_run", None)
         assert torch.equal(layer(*arguments), expected)
+
+
+def test_a_torch_without_dlpacks_c_functions_takes_the_general_call(device, monkeypatch):
+    x, weight = torch.randn(3, 16, dtype=torch.bfloat16, device=device), random_weight(24, 16)[0]
+    expected = anyfp4.Linear(weight, device=device)(x)
+    monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    layer = anyfp4.Linear(weight, device=device)
+    assert layer._storage.eager.linear(x) is None
+    assert torch.equal(layer(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import anyfp4
 import torch
 from anyfp4._program import PROGRAM
 from engine import PROMPT
-from tiny_models import read_config, read_tensors, write_16_bit, write_model
+from tiny_models import read_config, read_tensors, write_16_bit, write_gpt_oss, write_model
 
 
 def expect_from_pretrained(folder, rows, dtype=None):
@@ -28,6 +28,11 @@ def quantized(folder, name, format, edit=lambda _: None, **changes):
     plain = edited(write_16_bit(folder / "random", name, **changes), folder / "plain", edit)
     subprocess.run([PROGRAM, "quantize", plain, folder / format, "--format", format], check=True)
     return folder / format
+
+
+def gpt_oss(folder):
+    ours = quantized(folder, "gpt-oss", "mxfp4", num_key_value_heads=2)
+    return write_gpt_oss(folder / "official", folder / "plain", ours)
 
 
 def edited(source, folder, tensors=lambda _: None, config=lambda _: None):

@@ -13,9 +13,9 @@ import engine
 import pytest
 import torch
 from anyfp4._program import PROGRAM
-from checkpoints import edited, expect_from_model, expect_from_pretrained, quantized
+from checkpoints import edited, expect_from_model, expect_from_pretrained, gpt_oss, quantized
 from safetensors.torch import save_file
-from tiny_models import read_tensors, write_16_bit, write_gpt_oss
+from tiny_models import read_tensors, write_16_bit
 from transformers import GPT2Config, GPT2LMHeadModel
 from vllm import EngineArgs
 
@@ -81,9 +81,7 @@ def test_a_rank_with_no_block_of_the_experts(tmp_path):
 
 @sparse_ranks
 def test_gpt_oss(tmp_path, ranks):
-    ours = quantized(tmp_path, "gpt-oss", "mxfp4", num_key_value_heads=2)
-    folder = write_gpt_oss(tmp_path / "official", tmp_path / "plain", ours)
-    expect_our_log_probabilities(folder, **ranks)
+    expect_our_log_probabilities(gpt_oss(tmp_path), **ranks)
 
 
 @pytest.mark.parametrize(

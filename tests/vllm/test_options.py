@@ -5,53 +5,18 @@ import subprocess
 import sys
 from functools import partial
 
-import anyfp4
 import cases
 import engine
 import pytest
 import torch
-from checkpoints import expect_from_model, quantized
-from safetensors.torch import save_file
-from tiny_models import write_gpt_oss
+from checkpoints import gpt_oss, quantized
 from vllm.config import quantization
-from vllm.lora.request import LoRARequest
 from vllm.model_executor.offloader import uva
 from vllm.platforms import current_platform
 from vllm.utils import torch_utils
 
 SPARSE = cases.FIXTURES / cases.SPARSE
 TENSOR = {"ranks": 2}
-
-
-def _with_adapter(folder, llm):
-    return engine.log_probabilities(llm, lora_request=LoRARequest("ours", 1, str(folder)))
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("qwen3-compressed-tensors-nvfp4", TENSOR),
-        (cases.SPARSE, {"lora_target_modules": ["qkv_proj", "o_proj"]}),
-    ],
-)
-def test_lora_matches_the_merged_model(tmp_path, name, options):
-    folder = cases.FIXTURES / name
-    model = anyfp4.from_pretrained(folder, "cpu", dtype=torch.float32)
-    checkpoint, tensors = anyfp4.Checkpoint(folder), {}
-    torch.manual_seed(0)
-    for module in (name for name, own in checkpoint.layers.items() if own["op"] == "linear"):
-        weight = torch.from_numpy(checkpoint.dequantize(module))
-        a, b = torch.randn(8, weight.shape[1]) / 8, torch.randn(len(weight), 8) * weight.std()
-        tensors |= {
-            f"base_model.model.{module}.lora_{x}.weight": own for x, own in (("A", a), ("B", b))
-        }
-        merged = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
-        merged.weight.data = weight + b @ a
-        model.set_submodule(module, merged)
-    save_file(tensors, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 8, "target_modules": []}')
-    job = partial(_with_adapter, tmp_path)
-    expect_from_model(model, engine.run(folder, job=job, enable_lora=True, **options)[0])
 
 
 def test_dummy_weights_need_only_a_config(tmp_path):
@@ -64,11 +29,6 @@ def test_dummy_weights_need_only_a_config(tmp_path):
 def _save_sharded(folder, llm):
     llm.collective_rpc("save_sharded_state", args=(str(folder),))
     return engine.log_probabilities(llm)
-
-
-def _gpt_oss(folder):
-    ours = quantized(folder, "gpt-oss", "mxfp4", num_key_value_heads=2)
-    return write_gpt_oss(folder / "official", folder / "plain", ours), {}
 
 
 def _with_a_limit_that_vllm_is_not_shown(folder):
@@ -84,7 +44,7 @@ def _with_a_limit_that_vllm_is_not_shown(folder):
         lambda _: (cases.FIXTURES / "qwen3-modelopt-nvfp4-awq", TENSOR),
         lambda _: (cases.FIXTURES / "llama4-modelopt-nvfp4", {}),
         lambda folder: (quantized(folder, "qwen3-moe", "mxfp4"), TENSOR),
-        _gpt_oss,
+        lambda folder: (gpt_oss(folder), {}),
         _with_a_limit_that_vllm_is_not_shown,
     ],
     ids=["reciprocals", "smoothed", "shared-expert", "empty-rank", "gpt-oss", "limit"],
@@ -221,7 +181,7 @@ def test_the_layers_that_vllm_chooses_are_offloaded_and_give_the_same_bits():
 
 def test_the_experts_limit_cannot_be_overridden(tmp_path):
     with pytest.raises(RuntimeError, match="swiglu_limit can't be overridden"):
-        engine.run(_gpt_oss(tmp_path)[0], hf_overrides={"swiglu_limit": 3.0})
+        engine.run(gpt_oss(tmp_path), hf_overrides={"swiglu_limit": 3.0})
 
 
 def _reload(llm):
@@ -231,7 +191,6 @@ def _reload(llm):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"enable_lora": True}, "doesn't support LoRA on experts"),
         ({"offload_group_size": 1}, "doesn't support offloading by prefetch"),
         ({"job": _reload}, "doesn't support reloading weights"),
         (

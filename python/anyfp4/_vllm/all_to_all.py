@@ -73,11 +73,19 @@ class ContiguousExperts(_Experts):
         return (0,), self._workspace_shape(tokens, top_k), (tokens, hidden)
 
     def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **given: Any) -> None:
-        weights = given["topk_weights"]
-        if given["apply_router_weight_on_input"]:  # The dispatch has done that.
-            weights = torch.ones_like(weights)
+        self._run_given(output, hidden_states, given)
+
+    def _run_given(
+        self, out: torch.Tensor, x: torch.Tensor, given: dict[str, Any], **more: torch.Tensor
+    ) -> None:
         options = {"expert_map": given["expert_map"], "workspace": given["workspace2"]}
-        self._run(output, hidden_states, given["topk_ids"], weights, **options)
+        self._run(out, x, given["topk_ids"], output_weights(given), **options, **more)
+
+
+def output_weights(given: dict[str, Any]) -> torch.Tensor:
+    """Where they go on the experts' input, the dispatch has put them there."""
+    weights = given["topk_weights"]
+    return torch.ones_like(weights) if given["apply_router_weight_on_input"] else weights
 
 
 class BatchedExperts(_Experts):
@@ -115,12 +123,11 @@ def kernel_between(transport: Any, layer: Any) -> Any:
     return modular_kernel.FusedMoEKernel(transport, BatchedExperts(layer, **sizes))
 
 
-def kernel_for(layer: Any) -> Any:
+def transport_for(layer: Any) -> Any:
     tables = layer._expert_routing_tables()
-    transport = maybe_make_prepare_finalize(
+    return maybe_make_prepare_finalize(
         layer.moe_config, FUSED_MOE_UNQUANTIZED_CONFIG, tables, allow_new_interface=True
     )
-    return kernel_between(transport, layer)
 
 
 def run(

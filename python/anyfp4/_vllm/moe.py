@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from .. import layers, nn
 from .._engines import STRAY_BIAS, activation_of, refuse_other_activation, share_of_experts
 from .._native import CheckpointError
-from . import all_to_all, routing
+from . import all_to_all, lora, routing
 from .loading import Scheme, Stored
 from .options import options_for, overridden_keys, unsupported
 from .packing import Packing
@@ -76,6 +76,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._start = share.start
         width = self._width = share.stop - share.start
         parts = 2 if self.moe.is_act_and_mul else 1
+        if self._first.options.adapted:
+            lora.require_equal_shares(self.moe, block)
 
         def loader(axis: int | None) -> Callable[..., bool]:
             return partial(self._load, layer, axis)
@@ -128,8 +130,10 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         make = partial(self._make, layer) if self._width > 0 else None
         self._packing.pack(layer, make, **self._activation)
-        if all_to_all.is_used(self.moe):
-            self.moe_kernel = all_to_all.kernel_for(layer)
+        if self._first.options.adapted:
+            self.moe_kernel = lora.kernel_for(layer)
+        elif all_to_all.is_used(self.moe):
+            self.moe_kernel = all_to_all.kernel_between(all_to_all.transport_for(layer), layer)
         if self._first.options.balanced:
             self._let_experts_move(layer)
         if make is not None and self.moe_kernel is None and self._first.options.may_route:

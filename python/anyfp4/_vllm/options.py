@@ -27,7 +27,7 @@ class Options:
     batch_invariant: bool
     balanced: bool  # whether experts move between ranks
     may_route: bool  # in vLLM's place
-    adapted: bool  # whether LoRA is enabled
+    adapted: bool  # whether LoRA may reach the layer
     dummy: bool
     sharded: bool
 
@@ -40,11 +40,6 @@ def options_for(kind: str, prefix: str) -> Options:
     """`kind` is "linear" or "moe"."""
     config = get_current_vllm_config()
     _refuse_what_we_cannot_honour(config)
-    if kind == "moe" and (lora := config.lora_config) is not None:
-        from vllm.lora.utils import is_in_target_modules
-
-        if is_in_target_modules(prefix, lora.target_modules):
-            raise unsupported("LoRA on experts: name the other layers in --lora-target-modules")
     precision, static_scales = _activations(config, kind)
     balanced = kind == "moe" and config.parallel_config.enable_eplb
     # CUDA graphs outlive a move. With fewer bits, they would keep the static scales and the choice
@@ -57,7 +52,7 @@ def options_for(kind: str, prefix: str) -> Options:
         balanced,
         # Our router's last bits aren't vLLM's, and it doesn't report the experts that it chose.
         may_route=not (envs.VLLM_BATCH_INVARIANT or balanced or config.aux_output_config.enabled),
-        adapted=config.lora_config is not None,
+        adapted=_is_adapted(config.lora_config, kind, prefix),
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
     )
@@ -71,6 +66,14 @@ def loads_sharded_state() -> bool:
 def overridden_keys() -> dict[str, Any]:
     overrides = get_current_vllm_config().model_config.hf_overrides
     return overrides if isinstance(overrides, dict) else {}  # A draft model has a function.
+
+
+def _is_adapted(lora: Any, kind: str, prefix: str) -> bool:
+    if lora is None or kind == "linear":  # Its parts may be targets under other names.
+        return lora is not None
+    from vllm.lora.utils import is_in_target_modules
+
+    return bool(is_in_target_modules(prefix, lora.target_modules))
 
 
 def _asked_activation(config: Any, kind: str) -> tuple[Any, bool]:

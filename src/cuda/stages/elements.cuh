@@ -15,6 +15,13 @@ __device__ inline Quad load_quad(const float* aligned) {
   return {v.x, v.y, v.z, v.w};
 }
 
+template <typename T>
+__device__ inline Quad load_quad(const T* aligned) {
+  const uint2 bits = *reinterpret_cast<const uint2*>(aligned);
+  const auto* v = reinterpret_cast<const T*>(&bits);
+  return {v[0], v[1], v[2], v[3]};
+}
+
 __device__ inline void store_quad(float* aligned, const Quad& v) {
   *reinterpret_cast<float4*>(aligned) = {v[0], v[1], v[2], v[3]};
 }

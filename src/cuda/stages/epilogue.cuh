@@ -80,6 +80,28 @@ class RowQuad {
   Quad bias_;
 };
 
+// An expert's width is a multiple of 16, so the adapter's quads are whole and aligned.
+template <typename T>
+__device__ inline Quad activate_adapted(const GemmStep& gemm, int out_row, int column, Quad gate,
+                                        Quad up) {
+  const int64_t row = gemm.adapter_row(out_row);
+  if (const auto* addend = static_cast<const T*>(gemm.adapter.addend); addend && row >= 0) {
+    addend += row * gemm.rows() + column;
+    const Quad to_gate = load_quad(addend);
+    const Quad to_up = load_quad(addend + (gemm.gated() ? gemm.outputs : 0));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) gate[i] += to_gate[i], up[i] += to_up[i];
+  }
+  gemm.activation.visit([&](auto activate) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) up[i] = activate(gate[i], up[i]);
+  });
+  if (auto* intermediate = static_cast<T*>(gemm.adapter.intermediate); intermediate && row >= 0) {
+    store_quad(intermediate + row * gemm.outputs + column, up);
+  }
+  return up;
+}
+
 // Finishes the tile's tokens from `first_token` on, as many as `sums` holds. Their sums are first
 // multiplied by `factors`: one number, or an array with one for each of the tile's tokens.
 template <typename T, int kSplits, typename Factors>
@@ -123,15 +145,36 @@ __device__ inline void finish_tokens(const Block& block, const Sums& sums, int f
         gemm.out_scale != nullptr
             ? load_quad(gemm.out_scale + int64_t{block.tile.expert} * gemm.outputs + column)
             : Quad{1, 1, 1, 1};
+    // A GEMM is linear, so a weight on its input can wait until here.
+    const auto weighted = [&](float factor, int out_row) {
+      return gemm.weights_on_input ? factor * gemm.routing.input_weight(gemm.slot(out_row))
+                                   : factor;
+    };
+    const auto store = [&](T* to, Quad y) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) y[i] *= out_scale[i];
+      store_some(to, y, whole, room);
+    };
+    // This case is rare, so it gets the least code.
+    if (gemm.adapter.any()) {
+#pragma unroll 1
+      for (int token = own_token; token < tokens; token += token_step) {
+        const int out_row = block.row_of(first_token + token);
+        const float factor = weighted(factor_of(factors, first_token + token), out_row);
+        store(out + column + out_row * gemm.out_stride,
+              activate_adapted<T>(gemm, out_row, column, rows(token, factor),
+                                  up_rows(token, factor)));
+      }
+      return;
+    }
     gemm.activation.visit([&](auto activate) {
       for_each_token(out, [&](int token, int out_row, float factor, T* to) {
-        // A GEMM is linear, so a weight on its input can wait until here.
-        if (gemm.weights_on_input) factor *= gemm.routing.input_weight(gemm.slot(out_row));
+        factor = weighted(factor, out_row);
         const Quad gate = rows(token, factor);
         Quad y = up_rows(token, factor);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) y[i] = activate(gate[i], y[i]) * out_scale[i];
-        store_some(to, y, whole, room);
+        for (int i = 0; i < 4; ++i) y[i] = activate(gate[i], y[i]);
+        store(to, y);
       });
     });
   } else if (whole) {

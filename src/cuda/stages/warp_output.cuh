@@ -86,7 +86,7 @@ __device__ inline bool finishes_by_warps(const GemmStep& gemm) {
   const bool aligned =
       (reinterpret_cast<uintptr_t>(gemm.out) | 2 * (gemm.out_stride | gemm.outputs)) % 16 == 0;
   if (gemm.stage == Stage::kExpertsDown) return gemm.partials == Partials::kBf16;
-  return aligned && !gemm.weights_on_input && gemm.out_scale == nullptr &&
+  return aligned && !gemm.weights_on_input && gemm.out_scale == nullptr && !gemm.adapter.any() &&
          (!gemm.gated() || gemm.activation.has_formula());
 }
 

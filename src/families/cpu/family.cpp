@@ -13,7 +13,7 @@ class CpuFamily final : public Family {
  public:
   std::vector<Kernel> kernels() const override { return {kKernel}; }
   Traits traits(const Kernel&) const override {
-    return {.on_gpu = false, .last_resort = true, .batch_invariant = true};
+    return {.on_gpu = false, .last_resort = true, .batch_invariant = true, .takes_adapter = true};
   }
   Proof proof() const override { return Proof::kRan; }
   Arithmetic arithmetic(const Kernel&) const override { return {}; }

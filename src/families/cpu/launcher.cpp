@@ -27,11 +27,22 @@ void finish_strip(const GemmStep& step, Dtype dtype, int expert, int first_row, 
   const int count = std::min(kStripRows - up_row, step.outputs - column);
   const Dtype stored = step.stage == Stage::kLinear ? dtype : Dtype::kFp32;
   if (step.activates) {
+    const Adapter& adapter = step.adapter;
+    const int64_t adapted = step.adapter_row(out_row);
+    for (int r = 0; r < count && adapted >= 0 && adapter.addend != nullptr; ++r) {
+      const int64_t index = adapted * step.rows() + column + r;
+      y[r] += load_float(adapter.addend, dtype, index);
+      if (step.gated()) y[r + up_row] += load_float(adapter.addend, dtype, index + step.outputs);
+    }
     step.activation.visit([&](auto activate) {
       for (int r = 0; r < count; ++r) {
         const int64_t index = int64_t{expert} * step.outputs + column + r;
         const float scale = step.out_scale != nullptr ? step.out_scale[index] : 1;
-        y[r] = round_to(dtype, activate(y[r], y[r + up_row]) * scale);
+        const float value = activate(y[r], y[r + up_row]);
+        if (adapted >= 0 && adapter.intermediate != nullptr) {
+          store_float(adapter.intermediate, dtype, adapted * step.outputs + column + r, value);
+        }
+        y[r] = round_to(dtype, value * scale);
       }
     });
   }

@@ -51,11 +51,13 @@ class PortableFamily final : public Family {
   std::vector<Kernel> kernels() const override { return {kKernels.begin(), kKernels.end()}; }
 
   Traits traits(const Kernel& kernel) const override {
-    if (kernel.is_fp8()) return {.only_layout = Layout::kTiled};
+    if (kernel.is_fp8()) return {.only_layout = Layout::kTiled, .takes_adapter = true};
     // The prefill kernels that don't split K put it through the same MMAs in the same order. The
     // scalar one has another order, but a layer that needs it gets it for every batch.
     const bool scalar = loop_of(kernel) == Loop::kScalar;
-    return {.last_resort = scalar, .batch_invariant = scalar || kernel.k_warps == 1};
+    return {.last_resort = scalar,
+            .batch_invariant = scalar || kernel.k_warps == 1,
+            .takes_adapter = true};
   }
 
   Proof proof() const override { return Proof::kRan; }

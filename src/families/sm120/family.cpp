@@ -12,7 +12,9 @@ namespace {
 class Sm120Family final : public Family {
  public:
   std::vector<Kernel> kernels() const override { return {kKernels.begin(), kKernels.end()}; }
-  Traits traits(const Kernel&) const override { return {.only_layout = Layout::kBlackwell}; }
+  Traits traits(const Kernel&) const override {
+    return {.only_layout = Layout::kBlackwell, .takes_adapter = true};
+  }
   Proof proof() const override { return Proof::kEmulated; }
   Arithmetic arithmetic(const Kernel& kernel) const override { return {kernel.input}; }
 
