@@ -64,7 +64,9 @@ class PortableFamily final : public Family {
 
   // For a few tokens the partials' bytes don't count.
   Arithmetic arithmetic(const Kernel& kernel) const override {
-    return {.input = kernel.input, .rounds_partials = loop_of(kernel) == Loop::kPrefill};
+    const Loop loop = loop_of(kernel);
+    return {.input = kernel.input,
+            .rounds_partials = loop == Loop::kPrefill || loop == Loop::kWide};
   }
 
   const char* device_refusal(const Kernel& kernel, const Device& device) const override {
@@ -89,9 +91,11 @@ class PortableFamily final : public Family {
 
   double estimate_us(const Plan& plan, const Problem& problem,
                      const Device& device) const override {
-    const bool decode = loop_of(plan.kernel()) == Loop::kDecode;
+    const Loop loop = loop_of(plan.kernel());
     return estimate_passes_us(plan, problem, device,
-                              decode ? estimate_decode_us : estimate_prefill_us);
+                              loop == Loop::kDecode ? estimate_decode_us
+                              : loop == Loop::kWide ? estimate_wide_us
+                                                    : estimate_prefill_us);
   }
 
   size_t workspace_bytes(const Problem& problem, const Device&) const override {

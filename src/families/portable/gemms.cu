@@ -5,6 +5,7 @@
 #include "families/portable/decode.cuh"
 #include "families/portable/prefill.cuh"
 #include "families/portable/scalar.cuh"
+#include "families/portable/wide.cuh"
 
 namespace anyfp4::core::portable {
 namespace {
@@ -19,6 +20,7 @@ struct Kernels {
     if constexpr (kRow.loop == Loop::kPrefill && !kRow.is_fp8()) {
       kernel = prefill<T, L, kBlock, kIndex>;
     }
+    if constexpr (kRow.loop == Loop::kWide) kernel = wide<T, L, kBlock, kIndex>;
     if constexpr (kRow.loop == Loop::kScalar) kernel = scalar<T, L, kBlock, kIndex>;
     return kernel;
   }
