@@ -136,6 +136,15 @@ TEST(Misuse, EveryPointerMayBeNull) {
   EXPECT_THAT(token.out, Each(0));
 }
 
+TEST(Misuse, ALinearLayerTakesNoAdapter) {
+  const Layer layer = Checkpoint(kFolder).linear({"model.layers.0.self_attn.q_proj"}, on_cpu());
+  Token token(layer);
+  const std::vector<float> addend(token.out.size());
+  token.call.addend = addend.data();
+  EXPECT_EQ(anyfp4_layer_run(layer.handle(), &token.call), ANYFP4_INVALID_ARGUMENT);
+  EXPECT_THAT(anyfp4_last_error(), HasSubstr("only an MoE layer takes an addend"));
+}
+
 TEST(Misuse, SizesThatOverflowAreRefused) {
   const Layer layer = Checkpoint(kFolder).moe(kExperts, on_cpu());
   const Token token(layer);

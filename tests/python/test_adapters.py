@@ -39,7 +39,7 @@ def batch(device, tokens, parts=2):
 
 
 def kernels_for(layer, *arguments, **adapter):
-    """The planner's choice, and each 16-bit kernel that doesn't refuse the call."""
+    """The planner's choice, and each kernel that doesn't refuse the call."""
     plan = layer.plan(len(arguments[0]), TOP_K)
     yield None
     for kernel in [plan.kernel, *plan.rejected]:
@@ -87,6 +87,26 @@ def test_an_addend_and_the_intermediate(device, tokens, activation, extras):
         expect_close(intermediate.cpu()[ids >= 0], between[ids >= 0], roundings=3)
         assert (intermediate.cpu()[ids < 0] == UNTOUCHED).all()
         assert torch.equal(layer(*arguments, addend=addend, kernel=kernel), y)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_an_addend_gives_the_bits_of_a_bias_at_any_precision(device, format):
+    """A global scale that is a power of two makes the sum round alike, with or without an FMA."""
+    x, ids, shares, _ = (own.to(device) for own in batch(device, 200))
+    ids, bias = ids.clamp(min=0), torch.randn(2, EXPERTS, HIDDEN).to(x.dtype)
+    first = [random_weight(format, EXPERTS, HIDDEN, HIDDEN)[0] for _ in bias]
+    down = random_weight(format, EXPERTS, HIDDEN, HIDDEN, pre_quant_scale=torch.rand(HIDDEN))[0]
+
+    def layer_with(biases):
+        pairs = zip(first, biases, strict=True)
+        parts = [anyfp4.Weight(format, own.codes, own.scales, 2**-4, bias=b) for own, b in pairs]
+        return anyfp4.MoE(*parts, down, precision="a4", device=device)
+
+    plain, biased = layer_with([None, None]), layer_with(bias.float())
+    addend = torch.cat(list(bias), -1).to(device)[ids]
+    for kernel in filter(None, kernels_for(plain, x, ids, shares, addend=addend)):
+        y = plain(x, ids, shares, addend=addend, kernel=kernel)
+        assert torch.equal(y, biased(x, ids, shares, kernel=kernel)), kernel
 
 
 def test_the_intermediate_alone_is_that_of_no_addend(device):
