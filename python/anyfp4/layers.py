@@ -153,6 +153,13 @@ class MoE(Layer):
     ) -> "MoE":
         return cls(**_by_role(weights), device=device, **options)
 
+    def _adopt(self, storage: Storage) -> None:
+        super()._adopt(storage)
+        # Asking waits for the device, which a call mustn't.
+        weights = _by_role(storage.weight_infos())
+        self._width: int = weights["up"].rows
+        self._first_rows = (2 if "gate" in weights else 1) * self._width
+
     def _options(self) -> dict[str, Any]:
         table = self._expert_map
         return super()._options() | {"expert_map": None if table is None else table.tolist()}
@@ -231,9 +238,8 @@ class MoE(Layer):
         addend: Array | None = None,
         intermediate: Array | None = None,
     ) -> Array:
-        adapted = addend is not None or intermediate is not None
-        plain = shared_weights is out is workspace is kernel is None and not (router or adapted)
-        eager = self._storage.eager if plain else None
+        plain = shared_weights is out is workspace is kernel is addend is intermediate is None
+        eager = self._storage.eager if plain and router is None else None
         if eager and (y := eager.moe(x, expert_ids, expert_weights, expert_map)) is not None:
             return y
         self._check_input(x)
@@ -248,8 +254,7 @@ class MoE(Layer):
         ids, weights = _arrays.contiguous(expert_ids), _arrays.contiguous(expert_weights)
         table = None if expert_map is None else self._usable_map(expert_map)
         shares = None if shared_weights is None else self._usable_shares(shared_weights, shape[:-1])
-        if adapted:
-            self._check_adapter(x, shape, addend, intermediate)
+        self._check_adapter(x, shape, addend, intermediate)
         addend = None if addend is None else _arrays.contiguous(addend)
         slots = Routing(
             shape[-1],
@@ -278,12 +283,10 @@ class MoE(Layer):
     def _check_adapter(
         self, x: Array, slots: tuple[int, ...], addend: Array | None, intermediate: Array | None
     ) -> None:
-        weights = _by_role(self._storage.weight_infos())
-        width = weights["up"].rows
         if addend is not None:
-            self._check_like(x, "addend", addend, (*slots, (2 if "gate" in weights else 1) * width))
+            self._check_like(x, "addend", addend, (*slots, self._first_rows))
         if intermediate is not None:
-            self._check_like(x, "intermediate", intermediate, (*slots, width))
+            self._check_like(x, "intermediate", intermediate, (*slots, self._width))
             _arrays.require_writable("intermediate", intermediate)
             if not _arrays.is_contiguous(intermediate):
                 raise ValueError("intermediate must be contiguous")

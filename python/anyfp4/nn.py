@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 
 from . import _gradients, _ops, _state, layers
 
@@ -39,9 +40,9 @@ class _Module(torch.nn.Module, Generic[_Layer]):  # type: ignore[misc]
 
     def _can_skip_op(self, x: torch.Tensor) -> bool:
         """Going through an op doubles the host's time, and matters only to what traces it."""
-        if torch.compiler.is_compiling() or type(x) is not torch.Tensor or self._layer is None:
+        if is_compiling() or type(x) is not torch.Tensor or (layer := self._layer) is None:
             return False
-        eager = self._layer._storage.eager
+        eager = layer._storage.eager
         return eager is not None and eager.may_skip_op(self._buffers) and not x.is_meta
 
     @property
@@ -181,10 +182,11 @@ class MoE(_Module[layers.MoE]):
         top_k_weights: torch.Tensor,
         shared_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        inputs = hidden_states, top_k_index, top_k_weights, shared_weights
-        if torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in inputs):
-            return self._run_with_gradients(_gradients.ThroughMoE, *inputs)
-        return self._run(*inputs)
+        if torch.is_grad_enabled():
+            inputs = hidden_states, top_k_index, top_k_weights, shared_weights
+            if any(own is not None and own.requires_grad for own in inputs):
+                return self._run_with_gradients(_gradients.ThroughMoE, *inputs)
+        return self._run(hidden_states, top_k_index, top_k_weights, shared_weights)
 
     def _run(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shared: torch.Tensor | None

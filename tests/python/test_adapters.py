@@ -118,6 +118,17 @@ def test_the_intermediate_alone_is_that_of_no_addend(device):
     assert alone.any() and torch.equal(alone, beside)
 
 
+def test_the_first_such_call_can_be_captured(gpu):
+    layer = anyfp4.MoE(**mlp("swiglu", EXPERTS)[0], device=gpu)
+    *arguments, addend = (own.to(gpu) for own in batch(gpu, 9))
+    replayed, direct = addend.new_zeros(2, 9, TOP_K, WIDTH)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(*arguments, addend=addend, intermediate=replayed)
+    graph.replay()
+    assert torch.equal(layer(*arguments, addend=addend, intermediate=direct), y)
+    assert direct.any() and torch.equal(replayed, direct)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
