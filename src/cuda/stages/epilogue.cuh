@@ -193,7 +193,7 @@ template <typename T, int kSplits, int kSlice, int kStrips, int kTokenTiles, typ
 __device__ inline void finish_block(const Block& block,
                                     const float (&sums)[kStrips][kTokenTiles][4], Factors factors) {
   static_assert(kSlice % 8 == 0);
-  if constexpr (kSplits == 1 && kStrips == 2 && 8 * kTokenTiles >= kWarpOutputTokens) {
+  if constexpr (kSplits == 1 && kStrips == 2 && 8 * kTokenTiles % kWarpOutputTokens == 0) {
     if (finishes_by_warps(block.gemm)) return finish_by_warps<T>(block, sums, factors);
   }
   const Sums staged(block, kSplits, kSlice);

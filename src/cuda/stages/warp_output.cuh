@@ -49,9 +49,9 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
 #pragma unroll
     for (int eight = 0; eight < kOwn / 2; ++eight) {
       const int s = kGated ? eight : eight / 2;
-      uint32_t pairs[4] = {};
+      uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4 && first / 8 + i < kTokenTiles; ++i) {
+      for (int i = 0; i < 4; ++i) {
         const auto value = [&](int j) {
           const float factor = factor_of(factors, first + 8 * i + 2 * t + j);
           const float* own = sums[s][first / 8 + i];

@@ -12,9 +12,7 @@ namespace {
 constexpr double kCyclesPerUs = 1750;
 constexpr double kLoadCycles = 16;  // to fetch 16 x 64 weights that need no decoding; counted
 const Fitted kDecodeCycles("portable: kDecodeCycles", 104);  // to fetch and decode them
-// What the wide kernel adds to that, in branches and in waits for x.
-const Fitted kWideCycles("portable: kWideCycles", 35);
-const Fitted kWarpCycles("portable: kWarpCycles", 120);  // to start and end a warp
+const Fitted kWarpCycles("portable: kWarpCycles", 120);      // to start and end a warp
 // For each sum that a thread passes through the epilogue.
 const Fitted kOutputCycles("portable: kOutputCycles", 15);
 // Of a load, which a pipeline divides among its stages.
@@ -40,10 +38,9 @@ double width_of(const Kernel& kernel, const Load& load) {
   return std::min<double>(std::max(width, step), round_up(kernel.tokens, 8));
 }
 
-double estimate_us(Loop loop, const Launch& launch, const WeightShape& shape, const Load& load,
+double estimate_us(bool decode, const Launch& launch, const WeightShape& shape, const Load& load,
                    const Device& device) {
   const Kernel& kernel = *launch.kernel;
-  const bool decode = loop == Loop::kDecode;
   const int columns = decode ? kDecodeStepColumns : step_columns(kernel);
   const auto steps = static_cast<double>(ceil_div(shape.columns, columns * launch.k_warps));
   const double blocks = blocks_of(launch, shape, load);
@@ -52,7 +49,6 @@ double estimate_us(Loop loop, const Launch& launch, const WeightShape& shape, co
   const double mma_cycles = 2 * 16 * 8 * 16 * 4 * kCyclesPerUs * device.sm_count /
                             device.flops_per_us_at(kernel.precision());
   const double tile_cycles = (is_block_scaled(kernel.input) ? kLoadCycles : kDecodeCycles) +
-                             (loop == Loop::kWide ? kWideCycles : 0.0) +
                              width_of(kernel, load) / 2 * mma_cycles;
   const double tokens = std::min<double>(load.tile_tokens, load.slots / load.tiles);
   const double warp_cycles = steps * kernel.strips * columns / 64 * tile_cycles + kWarpCycles +
@@ -80,17 +76,12 @@ double estimate_us(Loop loop, const Launch& launch, const WeightShape& shape, co
 
 double estimate_decode_us(const Launch& launch, const WeightShape& shape, const Load& load,
                           const Device& device) {
-  return estimate_us(Loop::kDecode, launch, shape, load, device);
+  return estimate_us(true, launch, shape, load, device);
 }
 
 double estimate_prefill_us(const Launch& launch, const WeightShape& shape, const Load& load,
                            const Device& device) {
-  return estimate_us(Loop::kPrefill, launch, shape, load, device);
-}
-
-double estimate_wide_us(const Launch& launch, const WeightShape& shape, const Load& load,
-                        const Device& device) {
-  return estimate_us(Loop::kWide, launch, shape, load, device);
+  return estimate_us(false, launch, shape, load, device);
 }
 
 // With dependent launch, blocks go wherever the previous kernel first leaves room. If an SM holds

@@ -11,8 +11,6 @@ double estimate_decode_us(const Launch& launch, const WeightShape& shape, const 
                           const Device& device);
 double estimate_prefill_us(const Launch& launch, const WeightShape& shape, const Load& load,
                            const Device& device);
-double estimate_wide_us(const Launch& launch, const WeightShape& shape, const Load& load,
-                        const Device& device);
 
 // The launch, with shared memory beyond its need if that spreads its blocks evenly over the SMs.
 Launch spread_evenly(Launch launch, const WeightShape& shape, const Load& load,

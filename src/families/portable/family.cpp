@@ -64,9 +64,7 @@ class PortableFamily final : public Family {
 
   // For a few tokens the partials' bytes don't count.
   Arithmetic arithmetic(const Kernel& kernel) const override {
-    const Loop loop = loop_of(kernel);
-    return {.input = kernel.input,
-            .rounds_partials = loop == Loop::kPrefill || loop == Loop::kWide};
+    return {.input = kernel.input, .rounds_partials = loop_of(kernel) == Loop::kPrefill};
   }
 
   const char* device_refusal(const Kernel& kernel, const Device& device) const override {
@@ -91,11 +89,9 @@ class PortableFamily final : public Family {
 
   double estimate_us(const Plan& plan, const Problem& problem,
                      const Device& device) const override {
-    const Loop loop = loop_of(plan.kernel());
+    const bool decode = loop_of(plan.kernel()) == Loop::kDecode;
     return estimate_passes_us(plan, problem, device,
-                              loop == Loop::kDecode ? estimate_decode_us
-                              : loop == Loop::kWide ? estimate_wide_us
-                                                    : estimate_prefill_us);
+                              decode ? estimate_decode_us : estimate_prefill_us);
   }
 
   size_t workspace_bytes(const Problem& problem, const Device&) const override {

@@ -5,7 +5,6 @@
 #include "families/portable/decode.cuh"
 #include "families/portable/prefill.cuh"
 #include "families/portable/scalar.cuh"
-#include "families/portable/wide.cuh"
 
 namespace anyfp4::core::portable {
 namespace {
@@ -20,7 +19,6 @@ struct Kernels {
     if constexpr (kRow.loop == Loop::kPrefill && !kRow.is_fp8()) {
       kernel = prefill<T, L, kBlock, kIndex>;
     }
-    if constexpr (kRow.loop == Loop::kWide) kernel = wide<T, L, kBlock, kIndex>;
     if constexpr (kRow.loop == Loop::kScalar) kernel = scalar<T, L, kBlock, kIndex>;
     return kernel;
   }

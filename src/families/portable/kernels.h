@@ -7,7 +7,7 @@
 
 namespace anyfp4::core::portable {
 
-enum class Loop { kDecode, kPrefill, kWide, kScalar };
+enum class Loop { kDecode, kPrefill, kScalar };
 
 struct Row : Kernel {
   Loop loop;
@@ -23,7 +23,6 @@ inline constexpr std::array kKernels = {
     Row{{"sm80_prefill_128x32", 32, 2, 5, 4, 1, 128}, Loop::kPrefill},
     Row{{"sm80_prefill_128x64", 64, 2, 4, 4, 1, 168}, Loop::kPrefill},
     Row{{"sm80_prefill_256x128", 128, 2, 3, 8, 1, 255}, Loop::kPrefill},
-    Row{{"sm80_prefill_256x176", 176, 2, 4, 8, 1, 255}, Loop::kWide},
     Row{{"sm89_fp8_128x64", 64, 2, 2, 4, 1, 255, InputFormat::kFp8}, Loop::kPrefill},
     Row{{"sm89_fp8_256x96", 96, 2, 3, 8, 1, 255, InputFormat::kFp8}, Loop::kPrefill},
     Row{{"sm80_scalar", 8, 1, 1, 1, 8, 128}, Loop::kScalar},
@@ -31,14 +30,6 @@ inline constexpr std::array kKernels = {
 
 // A prefill kernel has a main loop for each multiple of this many tokens.
 constexpr int kWidthStep = 32;
-
-// The wide one stops after the same multiples, and beyond kCoarseWidths, where nearly all of its
-// tiles end, after finer ones.
-constexpr int kCoarseWidths = 128;
-constexpr int kFineWidthStep = 16;
-
-// It copies x for this many tokens at a time.
-constexpr int kWidePassTokens = 64;
 
 // One step of one warp.
 constexpr int decode_stage_bytes(const Kernel& kernel, int tile_tokens) {
@@ -51,21 +42,9 @@ constexpr int prefill_pipeline_bytes(const Launch& launch) {
   return kernel.stages * launch.k_warps * (weights + kernel.tokens * kInputRowBytes);
 }
 
-constexpr int wide_input_bytes(const Kernel& kernel) {
-  return round_up(kernel.tokens, kWidePassTokens) * kInputRowBytes;
-}
-
-// Two stages of x, and then those of the weights.
-constexpr int wide_pipeline_bytes(const Launch& launch) {
-  const Kernel& kernel = *launch.kernel;
-  return 2 * wide_input_bytes(kernel) +
-         kernel.stages * launch.rows() / kStripRows * kWeightTileBytes;
-}
-
 // After the header comes the main loop's pipeline, and later the epilogue's sums.
 constexpr int shared_bytes(Loop loop, const Launch& launch, int tile_tokens) {
   if (loop == Loop::kPrefill) return header_bytes(launch) + prefill_pipeline_bytes(launch);
-  if (loop == Loop::kWide) return header_bytes(launch) + wide_pipeline_bytes(launch);
   const Kernel& kernel = *launch.kernel;
   const int rings = launch.threads() / 32 * kernel.stages * decode_stage_bytes(kernel, tile_tokens);
   return header_bytes(launch) +

@@ -26,12 +26,7 @@ class PortableLauncher final : public Launcher {
     const Kernel& kernel = plan.kernel();
     const WorkspaceLayout layout = usual_workspace(plan, work.problem);
     const Stream stream(*work.backend, work.queue);
-    // The wide kernel's one turn of look-ahead would be too short for a narrow last tile, so its
-    // tiles are cut equal.
-    const Sequence steps = kKernels.at(kernel.row).loop == Loop::kWide
-                               ? Sequence(work, plan, layout, kernel.tokens, kFineWidthStep)
-                               : Sequence(work, plan, layout);
-    stream.run(steps, plan, [&](GemmStep gemm, const Launch& launch) {
+    stream.run(Sequence(work, plan, layout), plan, [&](GemmStep gemm, const Launch& launch) {
       if (kernel.quantizes()) stream.quantize(quantize_for(gemm, kernel.input, work, layout));
       stream.launch_blocks(entry_for(kernel, gemm.weights, work.problem.dtype),
                            BlockParams(gemm, kernel), launch);
