@@ -45,15 +45,19 @@ program:
 	cmake --preset $(PRESET)
 	cmake --build --preset $(PRESET) -j $(JOBS)
 
-$(VENV)/ready-to-run: requirements.txt
+$(VENV)/pyvenv.cfg:
 	scripts/install-system-packages python3-dev python3-venv
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/ready-to-run: requirements.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-compile -r $<
 	touch $@
 
-$(VENV)/ready: requirements-dev.txt $(VENV)/ready-to-run
-	$(BIN)/pip install --quiet --no-compile -r $<
-	$(BIN)/pip install --quiet --no-compile --upgrade --target $(NEWEST) transformers==5.27.1
+# uv takes minutes less than pip over these.
+$(VENV)/ready: requirements-dev.txt requirements.txt | $(VENV)/pyvenv.cfg
+	$(BIN)/pip install --quiet 'uv>=0.9'
+	$(BIN)/uv pip install --quiet --python $(VENV) -r $<
+	$(BIN)/uv pip install --quiet --python $(VENV) --upgrade --target $(NEWEST) transformers==5.27.1
 	touch $@
 
 package: $(VENV)/ready-to-run
