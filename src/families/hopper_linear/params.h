@@ -18,8 +18,8 @@ struct Params {
   Gemm gemm;
   bool activates;
   Activation activation;
-  const float* x_scales;  // in FP8, one for each token
-  uint64_t cache_policy;  // for the weights
+  const float* x_scales;                 // in FP8, one for each token
+  uint64_t cache_policy;                 // for the weights
   std::array<GroupDivisor, 2> divisors;  // for a whole group and for a short one
   int tokens;
   uint32_t tiles;
