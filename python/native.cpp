@@ -231,7 +231,8 @@ auto layer_info(const Layer& layer) {
   const LayerInfo info = layer.info();
   return std::tuple(info.device, info.precision, info.layout, info.inputs, info.outputs,
                     info.experts, info.packed_bytes, info.workspace_limit, info.weight_count,
-                    info.batch_invariant != 0, info.activates != 0, info.shared_rows);
+                    info.batch_invariant != 0, info.activates != 0, info.shared_rows,
+                    info.expert_width, info.first_rows);
 }
 
 MoeFields moe_options(const Layer& layer) {

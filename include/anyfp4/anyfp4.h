@@ -189,6 +189,8 @@ typedef struct anyfp4_layer_info {
   /* The rows of storage that a shared expert takes, after those of `experts`. If there is one, its
    * weights follow the routed ones, and weight_count is twice as large. */
   int64_t shared_rows;
+  int64_t expert_width; /* I, the columns of a routed expert's down; 0 for a linear layer */
+  int64_t first_rows;   /* of all of a linear layer's parts, or of a routed expert's gate and up */
 } anyfp4_layer_info;
 
 ANYFP4_API anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info* info);

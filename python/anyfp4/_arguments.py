@@ -58,6 +58,8 @@ class LayerInfo(NamedTuple):
     batch_invariant: bool
     activates: bool
     shared_rows: int
+    expert_width: int
+    first_rows: int
 
 
 class LayerOptions(NamedTuple):

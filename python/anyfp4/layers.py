@@ -153,13 +153,6 @@ class MoE(Layer):
     ) -> "MoE":
         return cls(**_by_role(weights), device=device, **options)
 
-    def _adopt(self, storage: Storage) -> None:
-        super()._adopt(storage)
-        # Asking waits for the device, which a call mustn't.
-        weights = _by_role(storage.weight_infos())
-        self._width: int = weights["up"].rows
-        self._first_rows = (2 if "gate" in weights else 1) * self._width
-
     def _options(self) -> dict[str, Any]:
         table = self._expert_map
         return super()._options() | {"expert_map": None if table is None else table.tolist()}
@@ -284,9 +277,11 @@ class MoE(Layer):
         self, x: Array, slots: tuple[int, ...], addend: Array | None, intermediate: Array | None
     ) -> None:
         if addend is not None:
-            self._check_like(x, "addend", addend, (*slots, self._first_rows))
+            self._check_like(x, "addend", addend, (*slots, self._storage.info.first_rows))
         if intermediate is not None:
-            self._check_like(x, "intermediate", intermediate, (*slots, self._width))
+            self._check_like(
+                x, "intermediate", intermediate, (*slots, self._storage.info.expert_width)
+            )
             _arrays.require_writable("intermediate", intermediate)
             if not _arrays.is_contiguous(intermediate):
                 raise ValueError("intermediate must be contiguous")

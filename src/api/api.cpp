@@ -164,7 +164,9 @@ anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info
                   .weight_count = own.storage().parts().size(),
                   .batch_invariant = problem.batch_invariant ? 1 : 0,
                   .activates = problem.activates ? 1 : 0,
-                  .shared_rows = problem.shared});
+                  .shared_rows = problem.shared,
+                  .expert_width = problem.down.columns,
+                  .first_rows = problem.first.rows});
   });
 }
 
