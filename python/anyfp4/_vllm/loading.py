@@ -155,3 +155,12 @@ class Stored:
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.prefix}: {cause}")
+
+
+def gate_and_up(moe: Any, rows: int) -> list[slice]:
+    """Where vLLM keeps them among the rows of an expert's first matrix."""
+    if not moe.is_act_and_mul:
+        return [slice(None)]
+    if moe.activation.value == "swigluoai":
+        return [slice(0, None, 2), slice(1, None, 2)]
+    return [slice(rows // 2), slice(rows // 2, None)]

@@ -7,6 +7,7 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 
 from . import all_to_all
+from .loading import gate_and_up
 from .options import unsupported
 
 
@@ -22,8 +23,9 @@ class AdaptedExperts(LoRAExpertsMixin, all_to_all.ContiguousExperts):  # type: i
         order = self.apply_w13_lora(
             context, y=addend, x=x, topk_ids=ids, expert_map=given["expert_map"], **common
         )
-        if self.moe_config.activation.value == "swigluoai":  # Its gate and up rows alternate.
-            addend = addend.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        parts = gate_and_up(self.moe_config, addend.shape[-1])
+        if parts[0].step is not None:  # They alternate.
+            addend = torch.cat([addend[..., part] for part in parts], -1)
         intermediate = x.new_zeros(tokens, top_k, given["w2"].shape[2])
         self._run_given(output, x, given, addend=addend, intermediate=intermediate)
         del addend

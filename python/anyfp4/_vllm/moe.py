@@ -12,7 +12,7 @@ from .. import layers, nn
 from .._engines import STRAY_BIAS, activation_of, refuse_other_activation, share_of_experts
 from .._native import CheckpointError
 from . import all_to_all, lora, routing
-from .loading import Scheme, Stored
+from .loading import Scheme, Stored, gate_and_up
 from .options import options_for, overridden_keys, unsupported
 from .packing import Packing
 
@@ -115,7 +115,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 return False
             target = target[expert]
             if shard_id != "w2" and self.moe.is_act_and_mul:
-                target = target[self._parts(len(target))[shard_id == "w3"]]
+                target = target[gate_and_up(self.moe, len(target))[shard_id == "w3"]]
             if axis is not None and tensor.numel() > 1:
                 size, whole = tensor.shape[axis], self.moe.intermediate_size
                 tensor = tensor.narrow(
@@ -158,16 +158,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             raise unsupported(f"expert load balancing for {self._first.prefix}, {cause}")
         layer.get_expert_weights = lambda: list(experts.storage)
 
-    def _parts(self, rows: int) -> list[slice]:
-        """Where gate and up are among the first matrix's."""
-        if not self.moe.is_act_and_mul:
-            return [slice(None)]
-        if self.moe.activation.value == "swigluoai":
-            return [slice(0, None, 2), slice(1, None, 2)]
-        return [slice(rows // 2), slice(rows // 2, None)]
-
     def _make(self, layer: Any, **options: Any) -> nn.MoE:
-        parts, biased = self._parts(2 * self._width), self.moe.has_bias
+        parts, biased = gate_and_up(self.moe, 2 * self._width), self.moe.has_bias
         *gate, up = (self._first.weight(rows, part, biased) for part, rows in enumerate(parts))
         experts = layers.MoE(
             gate[0] if gate else None,
