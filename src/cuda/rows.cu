@@ -2,6 +2,7 @@
 
 #include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/stages/elements.cuh"
 
 namespace anyfp4::core {
@@ -20,10 +21,11 @@ __global__ void scale_input(const __grid_constant__ InputStep step) {
   }
 }
 
-// A lane looks up one slot of each batch for its warp. Routing and the sort are older than the down
-// GEMM, so the first look-up overlaps it.
+// A lane looks up one slot in 32 for its warp. Routing and the sort are older than the down GEMM,
+// so the first look-up overlaps it. Unless it is told that five blocks to an SM are enough, ptxas
+// saves registers by making each load wait for the one before.
 template <typename T, Partials kForm>
-__global__ void sum_slots(const __grid_constant__ SumStep step) {
+__global__ void __launch_bounds__(kSumThreads, 5) sum_slots(const __grid_constant__ SumStep step) {
   constexpr int kBatch = 12;  // loads in flight
   constexpr int kColumns = sum_columns(kForm) / kSumThreads;
   using Partial = std::conditional_t<kForm == Partials::kBf16, Bf16, float>;
@@ -32,7 +34,7 @@ __global__ void sum_slots(const __grid_constant__ SumStep step) {
   int column = (blockIdx.y + blockIdx.z * gridDim.y) * sum_columns(kForm) + kColumns * threadIdx.x;
   const Partial* partials = static_cast<const Partial*>(step.partials) + column;
   Quad totals[kColumns / 4] = {};
-  for (int first = 0; first < routing.top_k; first += kBatch) {
+  for (int first = 0; first < routing.top_k; first += 32) {
     const int choice = first + threadIdx.x % 32;
     const int slot = first_slot + min(choice, routing.top_k - 1);
     const int row = choice < routing.top_k ? step.row(slot) : -1;
@@ -40,21 +42,26 @@ __global__ void sum_slots(const __grid_constant__ SumStep step) {
     const float weight = row >= 0 ? given : 0;
     ptx::follow_previous_kernel();
 
-    uint4 loaded[kBatch];
+    for (int lane = 0; lane < min(routing.top_k - first, 32); lane += kBatch) {
+      uint4 loaded[kBatch];
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      const int64_t row_j = __shfl_sync(~0U, row, j);
-      loaded[j] = row_j >= 0 && column < step.columns
-                      ? __ldcs(reinterpret_cast<const uint4*>(partials + row_j * step.columns))
-                      : uint4{};
-    }
+      for (int j = 0; j < kBatch; ++j) {
+        const int row_j = __shfl_sync(~0U, row, lane + j);
+        const Partial* from = ptx::offset_by(partials, row_j, step.columns * sizeof(Partial));
+        loaded[j] = row_j >= 0 && lane + j < 32 && column < step.columns
+                        ? __ldcs(reinterpret_cast<const uint4*>(from))
+                        : uint4{};
+      }
+      __syncwarp();  // Keeps the loads together.
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      const float weight_j = __shfl_sync(~0U, weight, j);
-      const auto* values = reinterpret_cast<const Partial*>(&loaded[j]);
+      for (int j = 0; j < kBatch; ++j) {
+        const float weight_j = lane + j < 32 ? __shfl_sync(~0U, weight, lane + j) : 0;
+        const auto* values = reinterpret_cast<const Partial*>(&loaded[j]);
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) {
-        totals[i / 4][i % 4] = fmaf(weight_j, static_cast<float>(values[i]), totals[i / 4][i % 4]);
+        for (int i = 0; i < kColumns; ++i) {
+          totals[i / 4][i % 4] =
+              fmaf(weight_j, static_cast<float>(values[i]), totals[i / 4][i % 4]);
+        }
       }
     }
   }
