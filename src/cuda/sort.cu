@@ -5,6 +5,7 @@
 
 #include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/stages/params.cuh"
 
 namespace anyfp4::core {
 namespace {
@@ -76,6 +77,7 @@ __device__ __forceinline__ void count_own(const SortStep& step, int* counters) {
 
 __global__ void __launch_bounds__(kSortThreads) count(const __grid_constant__ SortStep step) {
   __shared__ int counters[kMostSharedCounters];
+  fetch_params(step);
   ptx::follow_previous_kernel();
   count_own(step, counters);
   for (int expert = threadIdx.x; expert < step.routing.experts; expert += blockDim.x) {
@@ -127,6 +129,7 @@ __device__ __forceinline__ void sort_with(const SortStep& step, int* counters) {
 
 __global__ void __launch_bounds__(kSortThreads) sort(const __grid_constant__ SortStep step) {
   __shared__ int counters[kMostSharedCounters];
+  fetch_params(step);
   ptx::follow_previous_kernel();
   // Two calls, so that the usual one is compiled with shared-memory atomics.
   if (step.routing.experts <= kMostSharedCounters) {

@@ -27,10 +27,11 @@ class InputPipe {
   __device__ InputPipe(const Block& block, int elements, uint32_t shared) {
     const uint32_t thread = block.row_warp * 32 + threadIdx.x;
     const uint32_t piece = thread % kPieces;
+    const auto rows = block.x_rows<kPasses>(thread / kPieces, kTokensPerPass);
+    const T* const x = static_cast<const T*>(block.gemm.x) + kPieceElements * piece;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = thread / kPieces + pass * kTokensPerPass;
-      rows_[pass] = ptx::opaque(block.input_row<T>(token) + kPieceElements * piece);
+      rows_[pass] = ptx::opaque(x + rows[pass] * block.gemm.x_stride);
     }
     tokens_left_ = ptx::opaque(block.tile.count - thread / kPieces);
     elements_left_ = ptx::opaque(elements - kPieceElements * piece);
@@ -57,13 +58,15 @@ class InputPipe {
     }
   }
 
-  // The B operands for one MMA's columns: b[i] holds tokens 16 i to 16 i + 15.
+  // The B operands for one MMA's columns, and tokens 16 i to 16 i + 15.
+  __device__ void read(uint32_t stage_offset, int mma, int i, uint32_t (&b)[4]) const {
+    ptx::load_matrices(b, read_[mma] + stage_offset + 16 * i * kRowBytes);
+  }
+
   template <int kSixteens>
   __device__ void read(uint32_t stage_offset, int mma, uint32_t (&b)[kSixteens][4]) const {
 #pragma unroll
-    for (int i = 0; i < kSixteens; ++i) {
-      ptx::load_matrices(b[i], read_[mma] + stage_offset + 16 * i * kRowBytes);
-    }
+    for (int i = 0; i < kSixteens; ++i) read(stage_offset, mma, i, b[i]);
   }
 
  private:

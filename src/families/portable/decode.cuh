@@ -14,6 +14,7 @@
 #include "cuda/stages/block.cuh"
 #include "cuda/stages/epilogue.cuh"
 #include "cuda/stages/lane_chunks.cuh"
+#include "cuda/stages/params.cuh"
 #include "cuda/stages/weight_pipe.cuh"
 #include "families/portable/kernels.h"
 
@@ -90,6 +91,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   const StepInputs<T, kKernel.tokens> inputs(block, ring + kStrips * kStepStripBytes);
   const typename LaneChunks<L, kBlock>::Addresses addresses(ring);
   const ScaleDecoder<T, L> decode_scales(block.gemm.weights.scale_code);
+  if (block.warp == 0) fetch_params(params);
   block.wait_for_input();
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) {

@@ -8,12 +8,16 @@
 // fill the GPU otherwise. Operands are fetched 16 columns ahead into a second set of registers,
 // across the end of a stage too, so the MMAs of a stage's last 16 columns cover its one barrier.
 // In FP8 all those counts of columns are doubled.
+//
+// The widest tile has no room for two sets of x: ptxas would move the loads down to where they are
+// needed. There each register is refilled as soon as its MMAs have been issued.
 #pragma once
 
 #include "cuda/stages/block.cuh"
 #include "cuda/stages/epilogue.cuh"
 #include "cuda/stages/input_pipe.cuh"
 #include "cuda/stages/operands.cuh"
+#include "cuda/stages/params.cuh"
 #include "cuda/stages/weight_pipe.cuh"
 #include "cuda/stages/with_constant.cuh"
 #include "families/portable/kernels.h"
@@ -29,6 +33,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   constexpr int kStages = kKernel.stages;
   constexpr int kTokens = kKernel.tokens;
   constexpr int kSplits = kKernel.k_warps;
+  constexpr int kSets = kTokens > 96 ? 1 : 2;  // of registers for x
   constexpr int kTiles = step_columns(kKernel) / 64;
   using In = std::conditional_t<kKernel.is_fp8(), Fp8, T>;
   using Weights = WeightPipe<L, kBlock, kStrips, kTiles, kTokens <= 16>;
@@ -67,6 +72,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   }
   const Operands<In, kBlock, L, kWeightTileBytes> operands(shared_weights,
                                                            ptx::shared_address(table), code);
+  if (kTokens <= 32 && block.warp == 0) fetch_params(params);
   block.wait_for_input();
 #pragma unroll
   for (int turn = 0; turn < kStages - 1; ++turn) {
@@ -85,16 +91,14 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   const auto main_loop = [&]<int kWidth>() {
     // The MMAs run one step behind the fetches, so the very first multiply zeros.
     uint32_t a[2][kStrips][4] = {};
-    uint32_t b[2][kWidth / 16][4] = {};
+    uint32_t b[kSets][kWidth / 16][4] = {};
+    const auto mma = [&](int set, int s, int eight) {
+      const uint32_t* x = &b[set % kSets][eight / 2][eight % 2 * 2];
+      ptx::mma<In>(sums[s][eight], a[set][s], x[0], x[1]);
+    };
     const auto multiply = [&](int set) {
 #pragma unroll
-      for (int i = 0; i < kWidth / 8; ++i) {
-#pragma unroll
-        for (int s = 0; s < kStrips; ++s) {
-          ptx::mma<In>(sums[s][i], a[set][s], b[set][i / 2][i % 2 * 2],
-                       b[set][i / 2][i % 2 * 2 + 1]);
-        }
-      }
+      for (int i = 0; i < kWidth / 8 * kStrips; ++i) mma(set, i % kStrips, i / kStrips);
     };
 
     uint32_t stage = 0;
@@ -115,15 +119,31 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
       const int ahead = turn + kStages - 1;
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        input_pipe.read(stage, step, b[step % 2]);
-        if (step == 0) weight_pipe.copy(spent, kTiles * step_of(ahead), ahead < turns);
-        if (step == (kWidth > 32 ? 1 : 0)) {
-          input_pipe.template copy<kWidth>(spent, step_of(ahead));
-          ptx::commit_copies();
-        }
+        const auto copy_and_decode = [&] {
+          constexpr int kFirst = kSets == 1 && kWidth > 32 ? 1 : 0;  // of the steps that copy
+          if (step == kFirst) weight_pipe.copy(spent, kTiles * step_of(ahead), ahead < turns);
+          if (step == kFirst + (kWidth > 32 ? 1 : 0)) {
+            input_pipe.template copy<kWidth>(spent, step_of(ahead));
+            ptx::commit_copies();
+          }
 #pragma unroll
-        for (int s = 0; s < kStrips; ++s) strips[s].decode(step, a[step % 2][s]);
-        multiply(1 - step % 2);
+          for (int s = 0; s < kStrips; ++s) strips[s].decode(step, a[step % 2][s]);
+        };
+        if constexpr (kSets == 2) {
+          input_pipe.read(stage, step, b[step % 2]);
+          copy_and_decode();
+          multiply(1 - step % 2);
+        } else {
+#pragma unroll
+          for (int token = 0; token < kWidth; token += 32) {
+#pragma unroll
+            for (int i = 0; i < 4 * kStrips; ++i) mma(1 - step % 2, i / 4, token / 8 + i % 4);
+#pragma unroll
+            for (int i = token / 16; i < token / 16 + 2; ++i)
+              input_pipe.read(stage, step, i, b[0][i]);
+            if (token == kWidth / 64 * 32) copy_and_decode();
+          }
+        }
       }
       spent = stage;
       stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
