@@ -9,7 +9,8 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// The next kernel starts once every block has called this, or exited.
+// The next kernel starts once every block has called this, or exited. One thread's call may count
+// for its block, but an H100 waits for every warp's.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -18,10 +19,10 @@ __device__ inline void let_next_kernel_start() {
 
 // Waits until the previous kernel has finished, and then lets the next one start.
 //
-// Every thread of every kernel of ours calls this before it exits, and before it writes what the
-// previous kernel may use. Since the next kernel starts only after the wait, all that it may
-// overlap is this one: before its own wait it can read whatever is older, such as weights, or the
-// schedule of an MoE's second GEMM.
+// Every kernel of ours waits before it ends, and a thread does before it writes what the previous
+// kernel may use. Since the next kernel starts only after the wait, all that it may overlap is this
+// one: before its own wait it can read whatever is older, such as weights, or the schedule of an
+// MoE's second GEMM. The one exception is a QuantizeStep with a head start.
 __device__ inline void follow_previous_kernel() {
   wait_for_previous_kernel();
   let_next_kernel_start();
