@@ -1,6 +1,7 @@
 // Rounds rows of activations to FP8, with one scale to a row.
 
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/stages/row_chunks.cuh"
 #include "format/fp8.h"
 
@@ -51,13 +52,29 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   }
 }
 
+// The GEMM's blocks fill their SMs, so they can't send for their weights until these have left.
+__device__ inline void prefetch(const HeadStart& start) {
+  const uint32_t threads = blockDim.x * blockDim.y;
+  for (uint32_t i = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x;
+       i < start.runs * start.lines; i += gridDim.x * threads) {
+    ptx::prefetch_line(ptx::offset_by(start.weights, i / start.lines, start.stride) +
+                       i % start.lines * 128);
+  }
+}
+
 // It waits on memory, so it wants as many threads on an SM as every GPU can hold.
 template <typename T, int kBlock>
 __global__ void __launch_bounds__(kQuantizeThreads, 3)
     quantize(const __grid_constant__ QuantizeStep step) {
+  if (step.head_start.runs > 0) {
+    ptx::let_next_kernel_start();
+    prefetch(step.head_start);
+  }
   if (!step.follows_sort) ptx::follow_previous_kernel();
   quantize_row<T, kBlock>(step);
-  if (step.follows_sort) ptx::follow_previous_kernel();
+  // The launch mustn't end before the sort. If all blocks waited, only their first wave would
+  // overlap it.
+  if (step.follows_sort && blockIdx.x == 0) ptx::follow_previous_kernel();
 }
 
 template <typename T>

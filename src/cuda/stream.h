@@ -15,7 +15,7 @@ class Stream : public DeviceScope {
         device_(&backend.device()),
         queue_{queue.stream, queue.dependent_launch && backend.has_dependent_launch()} {}
 
-  // With dependent launch, unless the call turned that off. So each thread of the kernel must call
+  // With dependent launch, unless the call turned that off. So the kernel must call
   // ptx::follow_previous_kernel().
   template <typename Params>
   void launch(const void* entry, const Params& params, dim3 grid, dim3 block, size_t shared = 0,

@@ -111,6 +111,14 @@ struct InputStep {
   Dtype dtype = Dtype::kBf16;
 };
 
+// The start of each of `runs` runs of weights, for L2 to fetch ahead of their GEMM.
+struct HeadStart {
+  const uint8_t* weights = nullptr;
+  uint32_t stride = 0;
+  uint32_t runs = 0;
+  uint32_t lines = 0;  // of 128 bytes, from each run
+};
+
 // Rounds rows to a format of fewer bits, in the order of pack/fp8_order.h or pack/block_order.h.
 struct QuantizeStep {
   const void* x = nullptr;
@@ -126,6 +134,10 @@ struct QuantizeStep {
   int block = 16;             // of the weights
   bool follows_sort = false;  // and so needs nothing from the kernel before it
   Dtype dtype = Dtype::kBf16;
+
+  // For a linear layer in FP8, whose GEMM reads nothing but weights before its wait. With one, that
+  // GEMM may start before the kernel ahead of this step has ended.
+  HeadStart head_start;
 
   // For a grouped GEMM, which neither gathers nor knows of router weights.
   bool grouped = false;

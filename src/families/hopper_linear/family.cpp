@@ -25,20 +25,23 @@ const StepCosts k16BitCosts{{"hopper_linear: k16BitCosts.mma", 1.06},
                             {"hopper_linear: k16BitCosts.decode_power", 9.2}};
 const StepCosts kFp8Costs{{"hopper_linear: kFp8Costs.mma", 1.05},
                           {"hopper_linear: kFp8Costs.decode", 104.7},
-                          {"hopper_linear: kFp8Costs.alone", 220},
+                          {"hopper_linear: kFp8Costs.alone", 125},
                           {"hopper_linear: kFp8Costs.mma_power", 0.44},
                           {"hopper_linear: kFp8Costs.decode_power", 7.5}};
 // MMAs hold up the other instructions.
 const Fitted kDecodeNsPerToken("hopper_linear: kDecodeNsPerToken", 0.434);
 const Fitted kSmBytesPerNs("hopper_linear: kSmBytesPerNs", 111);
 
-const Fitted kLaunchUs("hopper_linear: kLaunchUs", 2.2);
+const Fitted kLaunchUs("hopper_linear: kLaunchUs", 1.43);
+// A block of half an SM starts under the kernel before, but its short ring sets its pace.
+const Fitted kHalfLaunchUs("hopper_linear: kHalfLaunchUs", 0.3);
+const Fitted kHalfStepNs("hopper_linear: kHalfStepNs", 105);
 const Fitted kWarpgroupUs("hopper_linear: kWarpgroupUs", 0.18);
 // To follow another on an SM, where blocks have one tile.
 const Fitted kLaterBlockUs("hopper_linear: kLaterBlockUs", 3.1);
 const Fitted kClusterBlockUs("hopper_linear: kClusterBlockUs", 0.11);
 const Fitted kClusterBytesPerUs("hopper_linear: kClusterBytesPerUs", 26.6e3);
-const Fitted kShareOfMemoryRate("hopper_linear: kShareOfMemoryRate", 0.874);
+const Fitted kShareOfMemoryRate("hopper_linear: kShareOfMemoryRate", 0.93);
 
 // A cluster lies within one group of 16 or 18 SMs, so those of 4 or 8 reach 120 of an H100's 132.
 int usable_sms(const Launch& launch, const Device& device) {
@@ -69,11 +72,17 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
   const double wide_waves = waves_of(row_blocks(launch, shape.rows) - launch.narrow_blocks);
   double busiest_us =
       wide_waves * tile_us(warpgroups) + (waves - wide_waves) * tile_us(warpgroups - 1);
+  const double turns = std::ceil(waves / blocks_to_an_sm(kernel));
+  const bool half = blocks_to_an_sm(kernel) > 1;
+  if (half) {
+    busiest_us =
+        std::max(busiest_us, turns * std::ceil(steps / launch.k_blocks) * kHalfStepNs / 1e3);
+  }
   if (launch.k_blocks > 1) {
     const double sent_bytes = launch.rows() * kernel.tokens * 4 * (1 - 1.0 / launch.k_blocks);
     busiest_us += waves * (kClusterBlockUs * launch.k_blocks + sent_bytes / kClusterBytesPerUs);
   }
-  if (launch.k_blocks * launch.k_warps > 1) busiest_us += (waves - 1) * kLaterBlockUs;
+  if (launch.k_blocks * launch.k_warps > 1) busiest_us += (turns - 1) * kLaterBlockUs;
   const double all_steps =
       static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) * load.tiles * steps;
   busiest_us +=
@@ -81,7 +90,7 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
 
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);
-  return kLaunchUs + kWarpgroupUs * kernel.warps() / 4 +
+  return (half ? kHalfLaunchUs : kLaunchUs) + kWarpgroupUs * kernel.warps() / 4 +
          estimate_quantize_us(kernel, shape, load, device) + overlapped(busiest_us, memory_us);
 }
 

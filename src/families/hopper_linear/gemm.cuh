@@ -8,6 +8,7 @@
 // stages, and the blocks of a cluster can share out K.
 #pragma once
 
+#include "cuda/stages/params.cuh"
 #include "families/hopper_linear/main_loop.cuh"
 #include "families/hopper_linear/output.cuh"
 #include "families/hopper_linear/producer.cuh"
@@ -60,7 +61,7 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
     finish_tile<T, kLayout.slice_tokens, kLayout.output_boxes>(params, team, team_index, header,
                                                                sums);
   });
-  if (team.thread == 0) ptx::wait_for_stores();
+  if (kTokens > kMostCopiedTokens && team.thread == 0) ptx::wait_for_stores();
 }
 
 // The ring's barriers, and after them one for each warpgroup's inbox.
@@ -84,13 +85,17 @@ __device__ inline void init_barriers(const Params& params, uint32_t barriers) {
 
 // Blocks are (32, warps), the consumers first.
 template <typename T, int kBlock, int kIndex>
-__global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThreads, 1)
+__global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThreads,
+                                  blocks_to_an_sm(kKernels[kIndex]))
     gemm(const __grid_constant__ Params params) {
   static constexpr Kernel kKernel = kKernels[kIndex];
   constexpr WgmmaLayout kLayout(kKernel);
   constexpr int kWarpgroups = kKernel.warps() / 4;
   // The producers hold an address for every 16 tokens, and the consumers get what is left.
-  constexpr int kProducerRegisters = kWarpgroups == 2 ? 88 : kWarpgroups == 3 ? 56 : 32;
+  constexpr int kProducerRegisters = blocks_to_an_sm(kKernel) > 1 ? 32
+                                     : kWarpgroups == 2           ? 88
+                                     : kWarpgroups == 3           ? 56
+                                                                  : 32;
   constexpr int kConsumerRegisters =
       (kKernel.registers * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
   extern __shared__ __align__(1024) uint8_t shared[];
@@ -100,22 +105,31 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
   const int thread = threadIdx.x + 32 * warp;
   if (thread == 32 * kKernel.warps()) {
     ptx::prefetch_map(&params.weights);
-    if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
-    if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
-    if (params.stored_tokens > 0) ptx::prefetch_map(&params.out);
   } else if (thread == 32 * kKernel.warps() + 32) {
     init_barriers<kIndex>(params, ptx::shared_address(shared) + kLayout.barriers);
-  }
-  if (kKernel.is_fp8() && thread < 256) {
-    reinterpret_cast<uint2*>(shared + kLayout.table)[thread] =
-        fp8_magnitudes(gemm.weights.scale_code, thread);
   }
   __syncthreads();
 
   if (warp >= kKernel.warps()) {
+    if (thread == 32 * kKernel.warps() + 64) {
+      if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
+      if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
+      if (params.stored_tokens > 0 && kKernel.tokens > kMostCopiedTokens)
+        ptx::prefetch_map(&params.out);
+    }
+    __syncwarp();
     ptx::give_up_registers<kProducerRegisters>();
+    if (warp == kKernel.warps() + 3) fetch_params<kMapsBytes>(params);
     Producer<kBlock, kIndex>(params, ptx::shared_address(shared)).run(warp - kKernel.warps());
   } else {
+    if constexpr (kKernel.is_fp8()) {
+      // The first loads needn't wait for this.
+      if (thread < 256) {
+        reinterpret_cast<uint2*>(shared + kLayout.table)[thread] =
+            fp8_magnitudes(gemm.weights.scale_code, thread);
+      }
+      ptx::sync_warpgroups<kWarpgroups>();
+    }
     ptx::take_registers<kConsumerRegisters>();
     consume<T, kBlock, kIndex>(params, shared, warp);
   }

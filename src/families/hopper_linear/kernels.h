@@ -3,12 +3,14 @@
 
 #include <array>
 
+#include "cuda/occupancy.h"
 #include "cuda/tiles.h"
 
 namespace anyfp4::core::hopper_linear {
 
 // name, tokens, strips, stages, row_warps, k_warps, registers, input, producer_warps
 inline constexpr std::array kKernels = {
+    Kernel{"sm90_wgmma_64x16", 16, 1, 0, 4, 2, 80, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_64x32", 32, 1, 0, 4, 2, 168, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_64x64", 64, 1, 0, 4, 2, 168, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_64x128", 128, 1, 0, 4, 2, 168, InputFormat::k16Bit, 4},
@@ -30,6 +32,17 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_fp8_128x192", 192, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_128x256", 256, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
 };
+
+// A block that takes half of an SM starts under the one before it. Only the narrowest tile keeps
+// enough bytes in flight with so little.
+constexpr int blocks_to_an_sm(const Kernel& kernel) {
+  return 65536 / (kernel.registers * 32 * (kernel.warps() + kernel.producer_warps));
+}
+
+constexpr int most_shared_bytes(const Kernel& kernel) {
+  return (kLargeSharedBytes + kReservedSharedBytes) / blocks_to_an_sm(kernel) -
+         kReservedSharedBytes;
+}
 
 // A block's shared memory: each warpgroup's header and output, the stages of x, those of the
 // weights, the table of FP8 weights and the barriers. The epilogue overlaps the next tile's loads,
@@ -55,7 +68,7 @@ struct WgmmaLayout {
                                            1024)),
         inputs(kernel.row_warps / 4 * team_bytes),
         stages(std::min(int{kMostStages},
-                        (kLargeSharedBytes - inputs - kFp8TableBytes - kBarrierBytes) /
+                        (most_shared_bytes(kernel) - inputs - kFp8TableBytes - kBarrierBytes) /
                             (input_bytes + weight_bytes)) /
                kernel.k_warps * kernel.k_warps),
         weights(inputs + stages * input_bytes),

@@ -20,10 +20,6 @@ Params params_of(const Launch& launch, const GemmStep& step) {
   const int tiles = step.schedule.tile_count;
   const int group = tiles_in_group(kernel, tiles, 1);
   Params params{.weights = map_of_weights(step.weights, 1, launch.rows(), 64 * layout.stage_tiles),
-                .gemm = step,
-                .activates = step.activates,
-                .activation = step.activation,
-                .x_scales = step.x_scales,
                 .cache_policy = cache_policy_for(tiles),
                 .divisors = {GroupDivisor(group), GroupDivisor((tiles - 1) % group + 1)},
                 .tokens = tokens,
@@ -34,7 +30,11 @@ Params params_of(const Launch& launch, const GemmStep& step) {
                 .steps = ceil_div(step.inputs, step_columns(kernel)),
                 .split_bits = std::countr_zero(static_cast<unsigned>(launch.k_blocks)),
                 // Rows of FP8 are padded to whole steps.
-                .ragged = !kernel.is_fp8() && step.inputs % step_columns(kernel) != 0};
+                .ragged = !kernel.is_fp8() && step.inputs % step_columns(kernel) != 0,
+                .activates = step.activates,
+                .gemm = step,
+                .activation = step.activation,
+                .x_scales = step.x_scales};
 
   const auto map_of_x = [&](int tile_tokens) {
     return map_of(step.x,
@@ -48,6 +48,8 @@ Params params_of(const Launch& launch, const GemmStep& step) {
   if (reinterpret_cast<uintptr_t>(step.out) % 16 == 0 && step.out_stride % 8 == 0 &&
       step.outputs % 8 == 0 && (!step.activates || step.activation.has_formula())) {
     params.stored_tokens = std::gcd(kernel.tokens / launch.k_blocks, WgmmaLayout::kBoxTokens);
+  }
+  if (params.stored_tokens > 0 && kernel.tokens > kMostCopiedTokens) {
     params.out = map_of(step.out,
                         {{step.outputs, 2, kWarpgroupRows / (step.gated() ? 2 : 1)},
                          {tokens, 2 * step.out_stride, params.stored_tokens}},
@@ -56,11 +58,21 @@ Params params_of(const Launch& launch, const GemmStep& step) {
   return params;
 }
 
+// The start of each block's part of K, in every strip. More would hold up the loads of x.
+HeadStart head_start_of(const Launch& launch, const Packed& weights) {
+  const int64_t bytes = std::min<int64_t>(weights.expert_bytes / 6, 8 << 20);
+  const int64_t runs = int64_t{weights.geometry.rows / kStripRows} * launch.k_blocks;
+  const int64_t stride =
+      TiledLayout::tile_offset(weights.geometry, kStripRows, 0) / launch.k_blocks;
+  return {weights.data, static_cast<uint32_t>(stride), static_cast<uint32_t>(runs),
+          static_cast<uint32_t>(std::min(bytes / runs, stride) / 128)};
+}
+
 class HopperLinearLauncher final : public Launcher {
  public:
   void prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
                const Backend& backend) const override {
-    backend.load(entry_for(kernel, weights, dtype), kLargeSharedBytes);
+    backend.load(entry_for(kernel, weights, dtype), most_shared_bytes(kernel));
     prepare_to_quantize(kernel, weights, dtype, backend);
   }
 
@@ -71,7 +83,12 @@ class HopperLinearLauncher final : public Launcher {
     Sequence steps(work, plan, layout);
     const Stream stream(*work.backend, work.queue);
     stream.start(steps);
-    if (kernel.quantizes()) stream.quantize(quantize_for(steps.first, kernel.input, work, layout));
+    if (kernel.quantizes()) {
+      QuantizeStep quantize = quantize_for(steps.first, kernel.input, work, layout);
+      // With more tokens, quantizing itself keeps memory busy.
+      if (quantize.rows <= 256) quantize.head_start = head_start_of(launch, steps.first.weights);
+      stream.quantize(quantize);
+    }
 
     stream.bind_context();
     const Params params = params_of(launch, steps.first);

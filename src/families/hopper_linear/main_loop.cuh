@@ -21,11 +21,12 @@ class MainLoop {
   using Sums = float[kKernel.tokens / 8][4];
 
  public:
+  // Without the shuffle, ptxas works out where x lies again at every step.
   __device__ MainLoop(uint32_t shared, int strip, int first_stage, ScaleCode code)
       : weights_(shared + kLayout.weights + strip * kLayout.stage_tiles * kTileBytes,
                  shared + kLayout.table, code),
         ring_(shared + kLayout.barriers, first_stage),
-        inputs_(ptx::operand_address(shared + kLayout.inputs)) {}
+        inputs_(__shfl_sync(~0U, ptx::operand_address(shared + kLayout.inputs), 0)) {}
 
   // Adds `steps` steps, at least one, from the ring's next stage on. Each warp releases a stage
   // `arrivals` times.

@@ -55,9 +55,31 @@ class HeaderPart {
   float x_scales_[kScales];
 };
 
-// A tile, through TMA. All SMs finish their tiles at about the same time, and ordinary stores would
-// then hold the tensor cores up for as long as L2 takes over the burst. With a gate, a token's row
-// is half as long, and is swizzled as such.
+// A thread takes 16 bytes of a token's row at a time.
+template <typename T, int kTokens, int kRowBytes>
+__device__ inline void copy_box_out(const Gemm& gemm, const Team& team, uint32_t box) {
+  constexpr uint32_t kPieces = kRowBytes / 16;
+  constexpr int kPassTokens = 128 / kPieces;
+  const int own = team.thread / kPieces;
+  const uint32_t piece = team.thread % kPieces;
+  const int column = team.first_row / (128 / kRowBytes) + 8 * piece;
+  const int room = column < gemm.outputs ? team.tile.count - own : 0;
+  T* const out = static_cast<T*>(gemm.out) + (team.tile.first + own) * gemm.out_stride + column;
+  uint4 pieces[ceil_div(kTokens, kPassTokens)];
+#pragma unroll
+  for (int token = 0; token < kTokens; token += kPassTokens) {
+    pieces[token / kPassTokens] =
+        ptx::load_shared<uint4>(box + swizzled<kRowBytes>(own, piece) + token * kRowBytes);
+  }
+#pragma unroll
+  for (int token = 0; token < kTokens; token += kPassTokens) {
+    ptx::store_global(out + token * gemm.out_stride, pieces[token / kPassTokens], token < room);
+  }
+}
+
+// A tile, in boxes. A wide one goes through TMA. All SMs finish their tiles at about the same time,
+// and ordinary stores would then hold the tensor cores up for as long as L2 takes over the burst.
+// With a gate, a token's row is half as long, and is swizzled as such.
 template <typename T, int kTokens, int kBoxes, bool kGated, typename Factors>
 __device__ inline void store_as_boxes(const Params& params, const Team& team, int warpgroup,
                                       const float (&sums)[kTokens / 8][4], Factors factors) {
@@ -78,10 +100,12 @@ __device__ inline void store_as_boxes(const Params& params, const Team& team, in
     const uint32_t box = ptx::shared_address(team.storage) + index % kBoxes * kBoxTokens * 128;
 #pragma unroll
     for (int token = first; token < first + kBoxTokens; token += kGated ? 32 : 16) {
+      // A block of a cluster has only a share of the tokens.
+      if (kTokens <= kMostCopiedTokens && token == 32 && team.tile.count <= 32) break;
       uint32_t pairs[4];
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
-        const int eight = token / 8 + (kGated ? m : m / 2);
+        const int eight = min(token / 8 + (kGated ? m : m / 2), kTokens / 8 - 1);
         const auto sum = [&](int half, int j) {
           const float factor = factor_of(factors, 8 * eight + 2 * (lane % 4) + j);
           return fmaf(sums[eight][2 * half + j] * factor, scales[half], bias[half]);
@@ -92,6 +116,10 @@ __device__ inline void store_as_boxes(const Params& params, const Team& team, in
         pairs[m] = ptx::round_pair<T>(finish(0), finish(1));
       }
       ptx::store_transposed(box + own + (token - first) * kRowBytes, pairs);
+    }
+    if constexpr (kTokens <= kMostCopiedTokens) {
+      ptx::sync_warpgroup(warpgroup);
+      return copy_box_out<T, kTokens, kRowBytes>(params.gemm, team, box);
     }
     ptx::fence_async_proxy();
     if constexpr (kBoxes * kBoxTokens < kTokens) {
@@ -146,7 +174,7 @@ template <typename T, int kSlice, int kBoxes, int kTokens, bool kFp8>
 __device__ inline void finish_tile(const Params& params, const Team& team, int warpgroup,
                                    const HeaderPart<kTokens, kFp8>& header,
                                    const float (&sums)[kTokens / 8][4]) {
-  if (team.thread == 0) ptx::wait_for_stores();
+  if (kTokens > kMostCopiedTokens && team.thread == 0) ptx::wait_for_stores();
   ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
   const auto factors = header.store(team, params.gemm.weights.scale_code);
   if (params.stored_tokens > 0) {

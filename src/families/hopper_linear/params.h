@@ -15,10 +15,8 @@ struct Params {
   // for a tile that isn't full, since a row of zeros takes several times as long as a real one.
   std::array<CUtensorMap, 2> x;
   CUtensorMap out;  // a box is a warpgroup's rows for `stored_tokens` tokens, swizzled
-  Gemm gemm;
-  bool activates;
-  Activation activation;
-  const float* x_scales;                 // in FP8, one for each token
+
+  // The first loads need only these, which are one line of the constant cache.
   uint64_t cache_policy;                 // for the weights
   std::array<GroupDivisor, 2> divisors;  // for a whole group and for a short one
   int tokens;
@@ -28,9 +26,19 @@ struct Params {
   int wide_blocks;    // of rows; the rest are narrow
   int steps;          // along K
   int split_bits;     // log2 of the blocks in a cluster
-  int stored_tokens;  // 0 unless the output goes through TMA
+  int stored_tokens;  // 0 unless the output goes out in boxes
   bool ragged;        // x isn't whole steps
+  bool activates;
+
+  alignas(64) Gemm gemm;
+  Activation activation;
+  const float* x_scales;  // in FP8, one for each token
 };
+
+constexpr int kMapsBytes = 4 * sizeof(CUtensorMap);
+
+// Threads copy a tile of so few tokens out sooner than TMA would start to.
+constexpr int kMostCopiedTokens = 64;
 
 // In shared memory, the distance between the steps of a tile's x: whole periods of the swizzle.
 constexpr uint32_t step_bytes(int tokens) { return (tokens + 7) / 8U * 8 * kInputRowBytes; }

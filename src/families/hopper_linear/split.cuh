@@ -84,7 +84,9 @@ __device__ inline void add_across_cluster(const Params& params, float (&sums)[kT
   ptx::sync_cluster();  // All are done with the stages.
   const uint32_t rank = rank_in_cluster(params);
   if (params.split_bits == 1) return add_across<kTokens, 2>(sums, inbox, barrier, rank);
-  if (params.split_bits == 2) return add_across<kTokens, 4>(sums, inbox, barrier, rank);
+  if constexpr (kTokens % 32 == 0) {
+    if (params.split_bits == 2) return add_across<kTokens, 4>(sums, inbox, barrier, rank);
+  }
   if constexpr (kTokens % 64 == 0) add_across<kTokens, 8>(sums, inbox, barrier, rank);
 }
 
