@@ -337,12 +337,23 @@ TEST(Planner, AnMoeGetsTheKernelsMadeForIt) {
               ThrowsMessage<Error>(HasSubstr("it is for MoE layers")));
 }
 
+TEST(Planner, ASmallMoeLeavesHalfOfEachSmToTheNextLaunch) {
+  const auto most_threads = [](const Problem& problem, int capability) {
+    const Plan plan = select_plan(problem, describe_gpu(capability, ANYFP4_ALL_IMAGES));
+    return std::max(plan.first.threads(), plan.down.threads());
+  };
+  EXPECT_LE(most_threads(moe(2048, 768, 128, 8, 1), 90), 512);
+  EXPECT_GT(most_threads(moe(2880, 2880, 128, 4, 1), 90), 512);
+  // It has no dependent launch.
+  EXPECT_GT(most_threads(moe(2048, 768, 128, 8, 1), 80), 512);
+}
+
 TEST(Planner, AHopperLinearKernelForcedOnAnMoeBecomesTheNearestExpertsKernel) {
   const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
   Problem problem = moe(2048, 768, 128, 8, 64);
   problem.precision = Precision::kA8;
   for (const auto& [forced, runs] : {std::pair{"sm90_wgmma_64x32", "sm90_experts_256x80"},
-                                     {"sm90_wgmma_192x128", "sm90_experts_256x80"},
+                                     {"sm90_wgmma_192x128", "sm90_experts_256x112"},
                                      {"sm90_wgmma_128x192", "sm90_experts_192x192"},
                                      {"sm90_fp8_256x32", "sm90_fp8_experts_256x80"},
                                      {"sm90_fp8_128x256", "sm90_fp8_experts_192x192"}}) {

@@ -66,6 +66,19 @@ TEST_P(DeviceTest, ExpertsOfEveryWidth) {
   }
 }
 
+// Hopper's quantizing jobs read a row in batches of two or three pieces of 256 columns.
+TEST_P(DeviceTest, IntermediatesOfEveryCountOfPieces) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU quantizes nothing";
+  for (const int64_t width : {96, 512, 544, 768, 928, 1056, 1536, 1568}) {
+    const bool odd = width / 32 % 2 == 1;
+    for (const WeightShape& format : {kFormats[0], kFormats[2]}) {
+      const LayerSpec spec = random().moe(sized(format, width, 64), 3, ActivationKind::kSwiglu);
+      const Dtype dtype = odd == (format.block == 16) ? Dtype::kBf16 : Dtype::kFp16;
+      expect_reference(spec, random_inputs(random(), spec, 40, 2, dtype), 3);
+    }
+  }
+}
+
 TEST_P(DeviceTest, ExpertsWhoseGemmsDifferInFormat) {
   LayerSpec spec = random().moe(sized(kFormats[1], 96, 160), 4, ActivationKind::kSwiglu);
   for (const WeightShape& format : {kFormats[0], kFormats[2]}) {

@@ -33,6 +33,13 @@ __device__ inline uint32_t as_bits(P pair) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+// In BF16 the library's conversion takes two instructions for the upper half.
+template <typename T>
+__device__ inline float half_of(uint32_t pair, int half) {
+  if constexpr (kIsBf16<T>) return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000);
+  return half == 0 ? as_pair<T>(pair).x : as_pair<T>(pair).y;
+}
+
 // Keeps subnormals, which decoding relies on.
 template <typename T>
 __device__ inline uint32_t multiply(uint32_t a, uint32_t b) {

@@ -58,6 +58,11 @@ __device__ inline T* offset_by(T* pointer, uint32_t a, uint32_t b) {
 }
 
 // Predicates, where the compiler would branch.
+__device__ inline void store_global(void* to, uint32_t v, bool enabled) {
+  asm volatile("{ .reg .pred on; setp.ne.b32 on, %2, 0; @on st.global.b32 [%0], %1; }" ::"l"(to),
+               "r"(v), "r"(int{enabled}));
+}
+
 __device__ inline void store_global(void* to, float a, float b, bool enabled) {
   asm volatile(
       "{ .reg .pred on; setp.ne.b32 on, %3, 0; @on st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(to),

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
+#include "cuda/stages/params.cuh"
 #include "families/hopper_experts/head_start.cuh"
 #include "families/hopper_experts/loader.cuh"
 #include "families/hopper_experts/main_loop.cuh"
@@ -25,6 +26,7 @@ __device__ __forceinline__ void quantize(const Params& params, const Shared<kBlo
                                          MainLoop<In, kBlock, kIndex>& loop) {
   const Quantizing& step = params.quantizing;
   const uint32_t zeros = ptx::shared_address(&shared.rest.zeros);
+  const int batch = pieces_to_a_batch(step.row_bytes);
   int in_stage = warp;
   int row = uniform(job.first) + warp;
   const int end = uniform(job.first + job.tokens);
@@ -33,11 +35,13 @@ __device__ __forceinline__ void quantize(const Params& params, const Shared<kBlo
 #pragma unroll 1
     for (; in_stage < step.stage_rows && row < end; in_stage += kWarps, row += kWarps) {
       const uint32_t from = shared.rows_to_quantize(stage) + in_stage * step.row_bytes;
-      if (params.gemms[0].dtype == Dtype::kBf16) {
-        quantize_row<Bf16, kBlock>(step, row, from, zeros);
-      } else {
-        quantize_row<Fp16, kBlock>(step, row, from, zeros);
-      }
+      with_constant<2, 3, 1>(batch, [&]<int kBatch>() {
+        if (params.gemms[0].dtype == Dtype::kBf16) {
+          quantize_row<Bf16, kBlock, kBatch>(step, row, from, zeros);
+        } else {
+          quantize_row<Fp16, kBlock, kBatch>(step, row, from, zeros);
+        }
+      });
     }
     in_stage -= step.stage_rows;
   });
@@ -87,6 +91,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
     ptx::prefetch_map(&params.gemms[0].weights[0]);
     shared.stage_ring().init(kLoaderThreads + 1, kKernel.warps());  // One is for the weights.
     shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
+    shared.ask_ring().init(1, 1);
     ptx::fence_async_proxy();
     shared.rest.zeros = {};
   }
@@ -95,6 +100,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
   }
   if (thread < 32) shared.rest.busy_experts[thread] = 0;
   __syncthreads();
+  if (warp == 8) fetch_params(params);
   if (params.head_bytes > 0) prefetch_first_job(params, shared.rest.busy_experts, thread);
   ptx::follow_previous_kernel();
 

@@ -10,6 +10,7 @@ namespace anyfp4::core::hopper_experts {
 // name, tokens, strips, stages, row_warps, k_warps, registers, input, producer_warps
 inline constexpr std::array kKernels = {
     Kernel{"sm90_experts_256x80", 80, 1, 0, 16, 1, 96, InputFormat::k16Bit, 4},
+    Kernel{"sm90_experts_256x112", 112, 1, 0, 16, 1, 96, InputFormat::k16Bit, 4},
     Kernel{"sm90_experts_192x192", 192, 1, 0, 12, 1, 128, InputFormat::k16Bit, 4},
     Kernel{"sm90_fp8_experts_256x80", 80, 1, 0, 16, 1, 96, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_experts_192x192", 192, 1, 0, 12, 1, 128, InputFormat::kFp8, 4},

@@ -11,7 +11,8 @@ namespace {
 
 // Enough that a job's inputs have been reported by the time that it is taken.
 constexpr int kWavesOfLead = 5;
-constexpr int kStagesToAJob = 12;  // of quantizing
+constexpr int kFp8WavesOfLead = 3;  // twice over
+constexpr int kStagesToAJob = 6;    // of quantizing
 
 // Over all strips of all SMs, about what memory gives while the sort runs.
 constexpr int64_t kHeadBytes = 4608;
@@ -65,7 +66,8 @@ Quantizing quantizing_for(GemmStep& down, const Kernel& kernel, const Work& work
           .row_bytes = static_cast<uint32_t>(row_bytes),
           .stage_rows = stage_bytes_to_quantize(kernel) / row_bytes,
           .scales = scales,
-          .static_scale = work.down.static_fp8_scale};
+          .static_scale = work.down.static_fp8_scale,
+          .static_inverse = 1 / work.down.static_fp8_scale};
 }
 
 Params params_of_both(Sequence& steps, const Work& work, const Plan& plan) {
@@ -82,7 +84,8 @@ Params params_of_both(Sequence& steps, const Work& work, const Plan& plan) {
   const auto lag = [&](int waves) {
     return order.group + ceil_div(waves * work.backend->device().sm_count, order.jobs(1));
   };
-  order.lags = {kernel.is_fp8() ? lag(kWavesOfLead) : 0, lag(kWavesOfLead)};
+  order.lags = kernel.is_fp8() ? std::array{lag(kFp8WavesOfLead), lag(kFp8WavesOfLead)}
+                               : std::array{0U, lag(kWavesOfLead)};
   return params;
 }
 

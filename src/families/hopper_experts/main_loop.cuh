@@ -16,6 +16,8 @@ class MainLoop {
   using Memory = Shared<kBlock, kIndex>;
   static constexpr Kernel kKernel = kKernels[kIndex];
   static constexpr int kMultiple = kTokenMultiple;
+  // The next stage's weights, while the MMAs run. In FP8 that is slower.
+  static constexpr bool kReadsAhead = !kKernel.is_fp8();
   using Sums = float[kKernel.tokens / 8][4];
 
  public:
@@ -49,12 +51,20 @@ class MainLoop {
   }
 
  private:
+  __device__ __forceinline__ void read_first_step() {
+    ring_.wait_until_full();
+    const uint32_t offset = ring_.stage() * sizeof(typename Memory::Weights);
+    if constexpr (kKernel.is_fp8()) weights_.read_scales(offset);
+    weights_.read(offset);
+  }
+
   template <int kWidth>
   __device__ __forceinline__ void multiply_at(int steps, Sums& sums) {
     int done = 0;
+    if (kReadsAhead) read_first_step();
 #pragma unroll 1
     do {
-      ring_.wait_until_full();
+      if (!kReadsAhead) read_first_step();
       uint32_t a[Memory::kSteps][4][4];
 #pragma unroll
       for (int step = 0; step < Memory::kSteps; ++step) {
@@ -64,8 +74,7 @@ class MainLoop {
                                 (step > 0 && done + step < steps ? Memory::kStripBytes / 2 : 0);
         const uint32_t x = inputs_ + ring_.stage() * (sizeof(typename Memory::Inputs) / 16) +
                            step * (kKernel.tokens * kInputRowBytes / 16);
-        if constexpr (kKernel.is_fp8()) weights_.read_scales(offset);
-        weights_.read(offset);
+        if (step > 0) weights_.read(offset);
 #pragma unroll
         for (int mma = 0; mma < 4; ++mma) weights_.decode(mma, a[step][mma]);
         ptx::pin(a[step]);
@@ -76,9 +85,11 @@ class MainLoop {
         }
       }
       ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      if (ptx::elect()) ptx::arrive(ring_.empty(), 1);
+      const uint32_t spent = ring_.empty();
       ring_.advance();
+      if (kReadsAhead && done + Memory::kSteps < steps) read_first_step();
+      ptx::wgmma_wait<0>();
+      if (ptx::elect()) ptx::arrive(spent, 1);
     } while ((done += Memory::kSteps) < steps);
 #pragma unroll
     for (int i = 0; i < kWidth / 8; ++i) ptx::pin(sums[i]);

@@ -30,6 +30,7 @@ struct Quantizing {
   int stage_rows = 0;
   float* scales = nullptr;
   float static_scale = 0;
+  float static_inverse = 0;
 };
 
 struct Params {

@@ -10,53 +10,80 @@
 
 namespace anyfp4::core::hopper_experts {
 
-template <typename T>
-__device__ inline float largest_in_row(uint32_t row, uint32_t bytes) {
+// A warp reads a row in pieces of two groups. With so few warps, only the pieces of a batch hide
+// each other's latency, so a batch has no branches, and pieces past the row's end are zeros.
+constexpr uint32_t kPieceBytes = 4 * kFp8GroupColumns;
+
+__device__ inline int pieces_to_a_batch(uint32_t row_bytes) {
+  const uint32_t pieces = ceil_div(row_bytes, kPieceBytes);
+  return pieces <= 2 || pieces == 4 ? 2 : 3;
+}
+
+template <typename T, int kBatch>
+__device__ inline float largest_in_row(uint32_t row, uint32_t bytes, uint32_t zeros) {
+  const auto larger = [](uint32_t a, uint32_t b) {
+    return __hmax2_nan(__habs2(ptx::as_pair<T>(a)), __habs2(ptx::as_pair<T>(b)));
+  };
   ptx::Pair<T> pair = ptx::as_pair<T>(0);
-#pragma unroll 4
-  for (uint32_t at = 16 * threadIdx.x; at < bytes; at += 16 * 32) {
-    const auto piece = ptx::load_shared<uint4>(row + at);
-    const auto larger = [](uint32_t a, uint32_t b) {
-      return __hmax2_nan(__habs2(ptx::as_pair<T>(a)), __habs2(ptx::as_pair<T>(b)));
-    };
-    pair = __hmax2_nan(pair, __hmax2_nan(larger(piece.x, piece.y), larger(piece.z, piece.w)));
+#pragma unroll 1
+  for (uint32_t first = 0; first < bytes; first += kBatch * kPieceBytes) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t at = first + i * kPieceBytes + 16 * threadIdx.x;
+      const auto piece = ptx::load_shared<uint4>(at < bytes ? row + at : zeros);
+      pair = __hmax2_nan(pair, __hmax2_nan(larger(piece.x, piece.y), larger(piece.z, piece.w)));
+    }
   }
   const float own = __hmax_nan(pair.x, pair.y);
   // Magnitudes are ordered as their bits are.
   return __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(own)));
 }
 
-// Seen as 16 pieces of 8 columns, a group in the order of pack/fp8_order.h is its transpose, so
-// ldmatrix gives lane l the group's word l. For blocks of 16, lanes l and l ^ 4 then trade halves.
-template <typename T, int kBlock>
-__device__ inline void quantize_row(const Quantizing& step, int64_t index, uint32_t row,
+// A group is 16 runs of 8 columns, and ldmatrix gives each lane one word of it in the order of
+// pack/fp8_order.h. For blocks of 32 that is a column of four runs, so it transposes. For blocks of
+// 16 it is a pair of columns from two runs.
+template <typename T, int kBlock, int kBatch>
+__device__ inline void quantize_row(const Quantizing& step, uint32_t index, uint32_t row,
                                     uint32_t zeros) {
-  constexpr uint32_t kGroupBytes = 2 * kFp8GroupColumns;
-  const float largest = largest_in_row<T>(row, step.row_bytes);
+  const float largest = largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
   const float scale = fp8_scale(largest, step.static_scale);
-  const float inverse = __frcp_rn(scale);
+  // Any other scale is a power of two.
+  const float inverse = scale == step.static_scale
+                            ? step.static_inverse
+                            : __uint_as_float((254U << 23) - __float_as_uint(scale));
   const uint32_t lane = threadIdx.x;
   if (lane == 0) step.scales[index] = reported_fp8_scale(largest, scale);
 
-  uint8_t* const out = step.rows + index * step.row_bytes;
-  const uint32_t piece = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-  const uint32_t trade = lane / 4 % 2 == 0 ? 0x5410 : 0x3276;
-#pragma unroll 4
-  for (uint32_t first = 0; first < step.row_bytes; first += 2 * kGroupBytes) {
-    uint32_t pairs[4];
-    const uint32_t at = first + 16 * piece;
-    ptx::load_transposed(pairs, at < step.row_bytes ? row + at : zeros);
+  uint8_t* const out = ptx::offset_by(step.rows, index, step.row_bytes);
+  const uint32_t matrix = lane / 8 % 2;
+  const uint32_t run = lane / 16 * 16 + (kBlock == 16 ? lane % 8 * 2 + matrix
+                                                      : lane % 8 / 2 * 4 + 2 * matrix + lane % 2);
+  const uint32_t place = kBlock == 16 ? fp8_offset(lane / 8, lane % 4, lane / 4 % 2) : 4 * lane;
+#pragma unroll 1
+  for (uint32_t first = 0; first < step.row_bytes; first += kBatch * kPieceBytes) {
+    uint32_t pairs[kBatch][4];
 #pragma unroll
-    for (int group = 0; group < 2; ++group) {
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t at = first + i * kPieceBytes + 16 * run;
+      (kBlock == 16 ? ptx::load_matrices : ptx::load_transposed)(
+          pairs[i], at < step.row_bytes ? row + at : zeros);
+    }
+    uint32_t words[2 * kBatch];
+#pragma unroll
+    for (int group = 0; group < 2 * kBatch; ++group) {
       const auto value = [&](int byte) {
-        const ptx::Pair<T> pair = ptx::as_pair<T>(pairs[2 * group + byte / 2]);
-        return static_cast<float>(byte % 2 == 0 ? pair.x : pair.y) * inverse;
+        const int pair = kBlock == 16 ? byte % 2 : byte / 2;
+        const int half = kBlock == 16 ? byte / 2 : byte % 2;
+        return ptx::half_of<T>(pairs[group / 2][group % 2 * 2 + pair], half) * inverse;
       };
-      uint32_t word = ptx::round_to_fp8(value(0), value(1), value(2), value(3));
-      if constexpr (kBlock == 16) word = __byte_perm(word, __shfl_xor_sync(~0U, word, 4), trade);
-      if (group == 0 || first + kGroupBytes < step.row_bytes) {
-        reinterpret_cast<uint32_t*>(out + first / 2)[32 * group + lane] = word;
-      }
+      words[group] = ptx::round_to_fp8(value(0), value(1), value(2), value(3));
+    }
+    uint8_t* const to = ptx::opaque(out + (first / 2 + place));
+    const uint32_t left = step.row_bytes - first;
+#pragma unroll
+    for (int group = 0; group < 2 * kBatch; ++group) {
+      ptx::store_global(to + group * kFp8GroupColumns, words[group],
+                        group * kPieceBytes / 2 < left);
     }
   }
 

@@ -48,7 +48,7 @@ struct Shared {
   static constexpr int kSteps = stage_steps(kKernel);
   static constexpr int kStripBytes =  // in a stage
       kSteps * step_columns(kKernel) / 64 * TiledLayout::tile_bytes(kBlock);
-  static constexpr int kSliceTokens = kKernel.tokens % 32 == 0 ? 32 : 16;
+  static constexpr int kSliceLines = kKernel.tokens % 32 == 0 ? 32 : 16;
   // With K as short as 512, the stages of three jobs can be in the ring at once.
   static constexpr int kJobs = 4;
 
@@ -56,12 +56,13 @@ struct Shared {
   using Weights = uint8_t[kKernel.row_warps][kStripBytes];
 
   struct Rest {
-    uint8_t outputs[kWarpgroups][2][kSliceTokens][2 * kWarpgroupRows];
+    uint8_t outputs[kWarpgroups][2][kSliceLines][2 * kWarpgroupRows];
     Job<kIndex> jobs[kJobs];
     uint2 table[kKernel.is_fp8() ? 256 : 1];  // of FP8 weights
     uint4 zeros;
     uint32_t busy_experts[32];  // a bit for each
     uint64_t job_barriers[kJobs][2];
+    uint64_t ask_barriers[kJobs][2];
   };
 
   // The ring takes all that is left.
@@ -73,14 +74,15 @@ struct Shared {
 
   __device__ uint32_t rows_to_quantize(uint32_t stage) const {
     constexpr int kBytes = stage_bytes_to_quantize(kKernel);
-    static_assert(kBytes <= std::max(sizeof(Inputs), sizeof(Weights)));
+    static_assert(!kKernel.is_fp8() || kBytes <= std::max(sizeof(Inputs), sizeof(Weights)));
     return ptx::shared_address(kBytes <= sizeof(Inputs) ? &inputs[stage][0][0][0]
                                                         : weights[stage][0]);
   }
 
-  // A loading warp tells the scheduler that it is near the end of its job.
-  __device__ static void ask_for_job() { ptx::arrive_at(kWarpgroups + 1, 64); }
-  __device__ static void wait_to_be_asked() { ptx::sync_at(kWarpgroups + 1, 64); }
+  // A loading warp tells the scheduler that it is near the end of its job. Only "full" is used.
+  __device__ auto ask_ring(uint32_t job = 0) const {
+    return Ring<kJobs>(ptx::shared_address(rest.ask_barriers), job);
+  }
 
   Inputs inputs[kStages];  // swizzled, so at a multiple of 1024 bytes
   Weights weights[kStages];
