@@ -1,7 +1,9 @@
 // Times every kernel on an H100, and fits the planner's constants to those times.
 //
-//   fit_planner measure TIMES.csv    needs the GPU
-//   fit_planner fit TIMES.csv        prints each constant beside its fitted value
+//   fit_planner measure TIMES.csv       needs the GPU
+//   fit_planner fit TIMES.csv [PREFIX]  prints each constant beside its fitted value; with a
+//   prefix,
+//                                       only those whose names start so may change
 
 #include <fstream>
 #include <map>
@@ -11,6 +13,7 @@
 #include "format/names.h"
 #include "harness/benchmark.h"
 #include "plan/fitted.h"
+#include "plan/planner.h"
 
 using namespace anyfp4::core;  // NOLINT(google-build-using-namespace)
 
@@ -144,52 +147,61 @@ double estimate_us(const Sample& sample, const Device& device) {
   return sample.plan.kernel().family->estimate_us(sample.plan, sample.problem, device);
 }
 
-// The root mean square of log(estimate / time).
-double error_of(const std::vector<Sample>& samples, const Device& device) {
-  double squares = 0;
-  for (const Sample& own : samples)
-    squares += std::pow(std::log(estimate_us(own, device) / own.us), 2);
-  return std::sqrt(squares / static_cast<double>(samples.size()));
-}
+struct Score {
+  double error = 0;  // the root mean square of log(estimate / time)
+  double loss = 0;   // how much slower the planner's choice is than the fastest, on average
 
-// How much slower the kernel with the lowest estimate is than the fastest, on average.
-double loss_of(const std::vector<Sample>& samples, const Device& device) {
+  // What users feel is the choice, and the error keeps the models true between the samples.
+  double penalty() const { return error + 4 * loss; }
+};
+
+Score score_of(const std::vector<Sample>& samples, const Device& device) {
   struct Contest {
     double lowest_estimate = INFINITY;
     double chosen_us = 0;
     double best_us = INFINITY;
   };
-  std::map<size_t, Contest> contests;
+  std::map<std::pair<size_t, Precision>, Contest> contests;
+  double squares = 0;
   for (const Sample& sample : samples) {
-    Contest& own = contests[sample.batch];
-    own.best_us = std::min(own.best_us, sample.us);
-    if (const double us = estimate_us(sample, device); us < own.lowest_estimate) {
-      own.lowest_estimate = us;
-      own.chosen_us = sample.us;
+    const double estimate = estimate_us(sample, device);
+    squares += std::pow(std::log(estimate / sample.us), 2);
+    for (const Precision allowed : {Precision::kA16, Precision::kA8}) {
+      if (sample.plan.precision() > allowed) continue;
+      Contest& own = contests[{sample.batch, allowed}];
+      const double handicap = handicap_of(sample.plan.precision());
+      own.best_us = std::min(own.best_us, handicap * sample.us);
+      if (handicap * estimate < own.lowest_estimate) {
+        own.lowest_estimate = handicap * estimate;
+        own.chosen_us = handicap * sample.us;
+      }
     }
   }
-  double total = 0;
-  for (const auto& [batch, own] : contests) total += own.chosen_us / own.best_us - 1;
-  return total / static_cast<double>(contests.size());
+  double losses = 0;
+  for (const auto& [key, own] : contests) losses += own.chosen_us / own.best_us - 1;
+  return {std::sqrt(squares / static_cast<double>(samples.size())),
+          losses / static_cast<double>(contests.size())};
 }
 
 // The models have corners, from max() and ceil(), so this is a search and needs no gradient: each
 // constant in turn is scaled up or down for as long as that helps, by ever smaller factors.
-void search(const std::vector<Sample>& samples, const Device& device) {
-  constexpr double kLeastGain = 1e-6;
-  double error = error_of(samples, device);
+void search(const std::vector<Sample>& samples, const Device& device, std::string_view prefix) {
+  // Where the samples say little about a constant, it stays as it is.
+  constexpr double kLeastGain = 2e-4;
+  double penalty = score_of(samples, device).penalty();
   const auto improves = [&](const Fitted& constant, double factor) {
+    if (!std::string_view(constant.name()).starts_with(prefix)) return false;
     const double before = constant;
     constant.vary(before * factor);
-    const double tried = error_of(samples, device);
-    if (tried < error - kLeastGain) {
-      error = tried;
+    const double tried = score_of(samples, device).penalty();
+    if (tried < penalty - kLeastGain) {
+      penalty = tried;
       return true;
     }
     constant.vary(before);
     return false;
   };
-  for (const double factor : {1.1, 1.03, 1.01}) {
+  for (const double factor : {1.3, 1.1, 1.03}) {
     for (bool moved = true; moved;) {
       moved = false;
       for (const Fitted* constant : Fitted::all()) {
@@ -199,17 +211,18 @@ void search(const std::vector<Sample>& samples, const Device& device) {
   }
 }
 
-void fit(const std::string& path) {
+void fit(const std::string& path, std::string_view prefix) {
   const Device device = describe_gpu(90, ANYFP4_ALL_IMAGES);
   const std::vector<Sample> samples = read_samples(path, device);
   const auto summary = [&] {
+    const Score score = score_of(samples, device);
     return fmt::format("estimates are {:.1f}% off (RMS), and their choice loses {:.1f}%",
-                       100 * error_of(samples, device), 100 * loss_of(samples, device));
+                       100 * score.error, 100 * score.loss);
   };
   std::map<std::string, double> in_use;
   for (const Fitted* constant : Fitted::all()) in_use[constant->name()] = *constant;
   const std::string before = summary();
-  search(samples, device);
+  search(samples, device, prefix);
 
   fmt::print("{:<44}{:>10}{:>10}\n", "constant", "in use", "fitted");
   for (const Fitted* constant : Fitted::all()) {
@@ -223,9 +236,14 @@ void fit(const std::string& path) {
 
 int main(int count, char** arguments) {
   try {
-    const std::string command = count == 3 ? arguments[1] : "";
-    require(command == "measure" || command == "fit", "usage: fit_planner measure|fit TIMES.csv");
-    (command == "measure" ? measure : fit)(arguments[2]);
+    const std::string command = count >= 3 ? arguments[1] : "";
+    if (command == "measure" && count == 3) {
+      measure(arguments[2]);
+    } else {
+      require(command == "fit" && count <= 4,
+              "usage: fit_planner measure TIMES.csv, or fit_planner fit TIMES.csv [PREFIX]");
+      fit(arguments[2], count == 4 ? arguments[3] : "");
+    }
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "fit_planner: %s\n", error.what());

@@ -8,11 +8,8 @@
 namespace anyfp4::core {
 namespace {
 
-// Fewer bits cost accuracy, so each step down must win by more than the estimates' own error.
 double handicapped_us(const Plan& plan) {
-  constexpr double kHandicap = 1.06;
-  constexpr std::array kFactors = {1.0, kHandicap, kHandicap * kHandicap};
-  return plan.estimated_us * kFactors.at(static_cast<size_t>(plan.precision()));
+  return plan.estimated_us * handicap_of(plan.precision());
 }
 
 // Among those that would run such a layer if it had the layout that they need.
@@ -33,6 +30,12 @@ const Kernel& last_resort(const Device& device) {
 }
 
 }  // namespace
+
+double handicap_of(Precision precision) {
+  constexpr double kHandicap = 1.06;
+  constexpr std::array kFactors = {1.0, kHandicap, kHandicap * kHandicap};
+  return kFactors.at(static_cast<size_t>(precision));
+}
 
 Layout default_layout(const Problem& problem, const Device& device) {
   if (problem.in_place) return Layout::kBlackwell;

@@ -7,6 +7,10 @@
 
 namespace anyfp4::core {
 
+// What an estimate is multiplied by. Fewer bits cost accuracy, so each step down must win by more
+// than the estimates' own error.
+double handicap_of(Precision precision);
+
 // Blackwell's if a kernel that needs it can be chosen for such a layer. The problem's own layout
 // doesn't count.
 Layout default_layout(const Problem& problem, const Device& device);
