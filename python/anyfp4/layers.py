@@ -276,12 +276,11 @@ class MoE(Layer):
     def _check_adapter(
         self, x: Array, slots: tuple[int, ...], addend: Array | None, intermediate: Array | None
     ) -> None:
+        info = self._storage.info
         if addend is not None:
-            self._check_like(x, "addend", addend, (*slots, self._storage.info.first_rows))
+            self._check_like(x, "addend", addend, (*slots, info.first_rows))
         if intermediate is not None:
-            self._check_like(
-                x, "intermediate", intermediate, (*slots, self._storage.info.expert_width)
-            )
+            self._check_like(x, "intermediate", intermediate, (*slots, info.expert_width))
             _arrays.require_writable("intermediate", intermediate)
             if not _arrays.is_contiguous(intermediate):
                 raise ValueError("intermediate must be contiguous")
