@@ -337,17 +337,6 @@ TEST(Planner, AnMoeGetsTheKernelsMadeForIt) {
               ThrowsMessage<Error>(HasSubstr("it is for MoE layers")));
 }
 
-TEST(Planner, ASmallMoeLeavesHalfOfEachSmToTheNextLaunch) {
-  const auto most_threads = [](const Problem& problem, int capability) {
-    const Plan plan = select_plan(problem, describe_gpu(capability, ANYFP4_ALL_IMAGES));
-    return std::max(plan.first.threads(), plan.down.threads());
-  };
-  EXPECT_LE(most_threads(moe(2048, 768, 128, 8, 1), 90), 512);
-  EXPECT_GT(most_threads(moe(2880, 2880, 128, 4, 1), 90), 512);
-  // It has no dependent launch.
-  EXPECT_GT(most_threads(moe(2048, 768, 128, 8, 1), 80), 512);
-}
-
 TEST(Planner, AHopperLinearKernelForcedOnAnMoeBecomesTheNearestExpertsKernel) {
   const Device hopper = describe_gpu(90, ANYFP4_ALL_IMAGES);
   Problem problem = moe(2048, 768, 128, 8, 64);

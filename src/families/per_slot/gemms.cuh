@@ -13,7 +13,6 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/stages/block_router.cuh"
 #include "cuda/stages/elements.cuh"
-#include "cuda/stages/params.cuh"
 #include "families/per_slot/strip_warp.cuh"
 
 namespace anyfp4::core::per_slot {
@@ -32,8 +31,8 @@ struct RowFinish {
   float bias = 0;
 };
 
-// Memory would stand idle between the two launches, even where both have room on an SM.
-// So each warp, as it ends, sends for a piece of its expert's down weights.
+// The second launch has no room on an SM until the first leaves it, and memory would stand idle in
+// between. So each warp, as it ends, sends for a piece of its expert's down weights.
 __device__ inline void prefetch_down(const UpParams& gemm, int expert, uint32_t piece) {
   const int64_t first = int64_t{piece} * gemm.prefetch_stride;
   if (threadIdx.x > 0 || first >= gemm.down_expert_bytes) return;
@@ -61,19 +60,19 @@ __global__ void __maxnreg__(kKernel.registers) up(const __grid_constant__ UpPara
   auto& choice = *reinterpret_cast<RouterChoice*>(shared + gemm.choice_offset);
   const BlockRouter router(gemm.route, choice, *reinterpret_cast<RouterScratch*>(shared), warp,
                            k_warps * blockDim.z);
-  if (warp == 0) fetch_params(gemm);
   const bool routes = gemm.route.tokens > 0;
   int expert;
   if (routes) {
     router.prepare();
     ptx::wait_for_previous_kernel();
+    if (blockIdx.x > 0) ptx::let_next_kernel_start();
     router.choose(0);
     const int place = gemm.routing.place_of(slot);
     expert = gemm.routing.expert_at(place, choice.ids[max(place, 0)]);
   } else {
     // The previous kernel may still be writing the ids, but their line can be on its way.
     if (warp == 0) ptx::prefetch_line(gemm.routing.ids);
-    ptx::wait_for_previous_kernel();
+    ptx::follow_previous_kernel();
     expert = gemm.routing.expert_of(slot);
   }
   if (strip * kStripRows >= gemm.rows()) expert = -1;
@@ -86,20 +85,17 @@ __global__ void __maxnreg__(kKernel.registers) up(const __grid_constant__ UpPara
   }
   // Two warps store the routing while their first weights are on their way. The second launch reads
   // the ids before its wait, so it mustn't start until they are in L2.
-  if (routes && blockIdx.x == 0) {
-    if (warp == 0) {
-      router.store_ids(0);
-      __threadfence();
-    }
-    __syncthreads();
+  if (routes && warp == 0 && blockIdx.x == 0) {
+    router.store_ids(0);
+    __threadfence();
+    __syncwarp();
+    ptx::let_next_kernel_start();
   }
   if (routes && warp == 0 && blockIdx.x == gridDim.x - 1) router.store_weights(0);
   if (filled) {
-    // If the second launch started sooner, its first loads would hold up those of this one.
-    sum = work.template multiply<true>();
+    sum = work.multiply();
     prefetch_down(gemm, expert, strip * k_warps + k_warp);
   }
-  ptx::let_next_kernel_start();  // for a warp with no step
   if (k_warps > 1) {
     if (holds_a_row()) parts[warp * kStripRows + row_in_strip()] = sum;
     __syncthreads();
@@ -190,7 +186,6 @@ __global__ void __maxnreg__(kKernel.registers) down(const __grid_constant__ Down
     work.start_weights(expert);
     finish.load(gemm.weights, expert, strip, k_part == 0);
   }
-  if (warp == 0) fetch_params(gemm);
   const ClusterSum cluster(shared, gemm.k_blocks, threadIdx.x + warp == 0);
   ptx::follow_previous_kernel();
 

@@ -4,7 +4,6 @@
 // before the expert is known.
 #pragma once
 
-#include "cuda/ptx/grid.cuh"
 #include "cuda/stages/lane_chunks.cuh"
 #include "cuda/stages/weight_pipe.cuh"
 #include "families/per_slot/kernels.h"
@@ -55,9 +54,7 @@ class StripWarp {
     }
   }
 
-  // Returns the sum for row_in_strip(). With kHandsOver, it lets the next kernel start once it has
-  // nothing more to copy.
-  template <bool kHandsOver = false>
+  // Returns the sum for row_in_strip().
   __device__ float multiply() const {
     float sums[4] = {};
     uint32_t offset = 0;
@@ -76,8 +73,6 @@ class StripWarp {
       if (const int next = step + kStages * stride_; next < steps_) {
         copy_weights(offset, next);
         copy_x(offset, next);
-      } else if constexpr (kHandsOver) {
-        ptx::let_next_kernel_start();
       }
       ptx::commit_copies();
 #pragma unroll
