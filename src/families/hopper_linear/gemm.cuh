@@ -111,6 +111,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
   __syncthreads();
 
   if (warp >= kKernel.warps()) {
+    // Unless x is ragged, the last two producer warps have nothing else to do.
     if (thread == 32 * kKernel.warps() + 64) {
       if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
       if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);

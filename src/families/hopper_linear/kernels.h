@@ -33,7 +33,7 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_fp8_128x256", 256, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
 };
 
-// A block that takes half of an SM starts under the one before it. Only the narrowest tile keeps
+// A block that takes half of an SM starts under the kernel before it. Only the narrowest tile keeps
 // enough bytes in flight with so little.
 constexpr int blocks_to_an_sm(const Kernel& kernel) {
   return 65536 / (kernel.registers * 32 * (kernel.warps() + kernel.producer_warps));

@@ -8,7 +8,7 @@
 
 namespace anyfp4::core::hopper_linear {
 
-// There is one block to an SM, and they take the work in turn, in the order of BlockParams.
+// The blocks take the work in turn, in the order of BlockParams.
 struct Params {
   CUtensorMap weights;  // a box is a stage
   // Unless x is ragged: [steps][tokens][128 bytes], and a box is a stage, swizzled. The second is
