@@ -123,6 +123,10 @@ __device__ inline void sync_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+__device__ inline void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 __device__ inline void sync_warpgroup(int warpgroup) { sync_at(warpgroup + 1, 128); }
 
 // The block's first kCount warpgroups.

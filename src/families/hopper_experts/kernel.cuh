@@ -91,7 +91,6 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
     ptx::prefetch_map(&params.gemms[0].weights[0]);
     shared.stage_ring().init(kLoaderThreads + 1, kKernel.warps());  // One is for the weights.
     shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
-    shared.ask_ring().init(1, 1);
     ptx::fence_async_proxy();
     shared.rest.zeros = {};
   }

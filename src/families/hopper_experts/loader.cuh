@@ -29,7 +29,6 @@ class Loader {
       const Job<kIndex>& job = shared_.rest.jobs[jobs.stage()];
       const int tokens = uniform(job.tokens);
       if (tokens == 0) break;
-      ask_ = shared_.ask_ring(jobs.stage()).full();
       if (job.quantizes()) {
         load_to_quantize(job, tokens);
         continue;
@@ -47,7 +46,7 @@ class Loader {
   __device__ void load_to_quantize(const Job<kIndex>& job, int rows) {
     const Quantizing& step = params_.quantizing;
     const uint8_t* from = step.rows + int64_t{uniform(job.first)} * step.row_bytes;
-    if (warp_ == 0 && ptx::elect()) ptx::arrive(ask_, 1);
+    if (warp_ == 0) Memory::ask_for_job();
     if (warp_ == 1) ptx::fence_async_proxy_global();  // Ordinary stores wrote them.
 #pragma unroll 1
     for (; rows > 0; rows -= step.stage_rows, ring_.advance()) {
@@ -88,7 +87,7 @@ class Loader {
     const int asks_at = warp_ == 0 ? max(stages - kAskStages, 0) / kRoundStages * kRoundStages : -1;
 #pragma unroll 1
     for (int first = 0; first < stages; first += kRoundStages) {
-      if (first == asks_at && ptx::elect()) ptx::arrive(ask_, 1);
+      if (first == asks_at) Memory::ask_for_job();
 #pragma unroll
       for (int i = 0; i < kRoundStages; ++i, ring_.advance()) {
         if (i > 0 && first + i == stages) return;
@@ -128,7 +127,6 @@ class Loader {
   const Params& params_;
   Memory& shared_;
   const int warp_;
-  uint32_t ask_;  // the job's barrier
   Ring<Memory::kStages> ring_;
 };
 

@@ -18,11 +18,7 @@ class Scheduler {
 
  public:
   __device__ Scheduler(const Params& params, Memory& shared)
-      : params_(params),
-        shared_(shared),
-        next_(shared.job_ring()),
-        oldest_(shared.job_ring()),
-        asked_(shared.ask_ring()) {}
+      : params_(params), shared_(shared), next_(shared.job_ring()), oldest_(shared.job_ring()) {}
 
   __device__ __forceinline__ void run() {
     const uint32_t tiles = read_routing(&params_.gemms[0].step.schedule.tally->tiles);
@@ -39,7 +35,7 @@ class Scheduler {
       publish();
       retire_down_to(Memory::kJobs - 1);
       // Not sooner, since a job taken early may end up waiting on a slow block.
-      wait_to_be_asked();
+      Memory::wait_to_be_asked();
     }
     if (threadIdx.x == 0) shared_.rest.jobs[next_.stage()].tokens = 0;
     publish();
@@ -47,15 +43,6 @@ class Scheduler {
   }
 
  private:
-  // The sooner a job is reported, the sooner its rows may be read, while they are still in L2.
-  __device__ void wait_to_be_asked() {
-    while (!__all_sync(~0U, asked_.is_full())) {
-      retire_down_to(Memory::kJobs);
-      __nanosleep(128);
-    }
-    asked_.advance();
-  }
-
   // atomicAdd() would come with a vote and a shuffle, to pool the lanes.
   __device__ uint32_t take_ticket() const {
     return uniform(threadIdx.x == 0 ? atomicInc(params_.tickets, INT_MAX) : 0);
@@ -178,7 +165,6 @@ class Scheduler {
   Memory& shared_;
   Ring<Memory::kJobs> next_;
   Ring<Memory::kJobs> oldest_;
-  Ring<Memory::kJobs> asked_;
   int open_ = 0;
 };
 

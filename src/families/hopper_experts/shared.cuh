@@ -62,7 +62,6 @@ struct Shared {
     uint4 zeros;
     uint32_t busy_experts[32];  // a bit for each
     uint64_t job_barriers[kJobs][2];
-    uint64_t ask_barriers[kJobs][2];
   };
 
   // The ring takes all that is left.
@@ -79,10 +78,9 @@ struct Shared {
                                                         : weights[stage][0]);
   }
 
-  // A loading warp tells the scheduler that it is near the end of its job. Only "full" is used.
-  __device__ auto ask_ring(uint32_t job = 0) const {
-    return Ring<kJobs>(ptx::shared_address(rest.ask_barriers), job);
-  }
+  // A loading warp tells the scheduler that it is near the end of its job.
+  __device__ static void ask_for_job() { ptx::arrive_at(kWarpgroups + 1, 64); }
+  __device__ static void wait_to_be_asked() { ptx::sync_at(kWarpgroups + 1, 64); }
 
   Inputs inputs[kStages];  // swizzled, so at a multiple of 1024 bytes
   Weights weights[kStages];
