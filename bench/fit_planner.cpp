@@ -1,9 +1,9 @@
 // Times every kernel on an H100, and fits the planner's constants to those times.
 //
 //   fit_planner measure TIMES.csv       needs the GPU
-//   fit_planner fit TIMES.csv [PREFIX]  prints each constant beside its fitted value; with a
-//   prefix,
-//                                       only those whose names start so may change
+//   fit_planner fit TIMES.csv [PREFIX]  prints each constant beside its fitted value
+//
+// With a prefix, only the constants whose names start with it may change.
 
 #include <fstream>
 #include <map>
