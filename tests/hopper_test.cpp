@@ -70,6 +70,28 @@ TEST_P(HopperTest, NarrowBlocksAfterWideOnes) {
   });
 }
 
+TEST_P(HopperTest, SmallLayersInPairsOfBlocks) {
+  // Each ends in a tile that isn't full. The first has several groups, and the second narrow
+  // blocks.
+  for (const auto& [shape, tokens, narrow] : {std::tuple{sized(kFormats[0], 2280, 384), 2100, 0},
+                                              {sized(kFormats[2], 8840, 128), 300, 4}}) {
+    const LayerSpec spec = random().linear(shape, true);
+    const Inputs inputs = random_inputs(random(), spec, tokens, 1, Dtype::kBf16);
+    int paired = 0;
+    expect_launches(spec, inputs, inputs.tokens, [&, narrow = narrow](Launch launch) {
+      launch.narrow_blocks = narrow;
+      if (!hopper_linear::is_paired(launch, spec.outputs(), spec.inputs(),
+                                    ceil_div(inputs.tokens, launch.kernel->tokens),
+                                    backend().device().sm_count)) {
+        return std::vector<Launch>{};
+      }
+      ++paired;
+      return std::vector{launch};
+    });
+    EXPECT_GE(paired, 2);
+  }
+}
+
 TEST_P(HopperTest, AShortLastGroupOfTiles) {
   // 9 tiles of 256 tokens up to 65 of 32, in groups of at most 4 to 8, and more than one to a
   // block.

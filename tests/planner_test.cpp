@@ -345,7 +345,7 @@ TEST(Planner, AHopperLinearKernelForcedOnAnMoeBecomesTheNearestExpertsKernel) {
                                      {"sm90_wgmma_192x128", "sm90_experts_256x112"},
                                      {"sm90_wgmma_128x192", "sm90_experts_192x192"},
                                      {"sm90_fp8_256x32", "sm90_fp8_experts_256x80"},
-                                     {"sm90_fp8_128x256", "sm90_fp8_experts_192x192"}}) {
+                                     {"sm90_fp8_128x256", "sm90_fp8_experts_128x288"}}) {
     const Report plan = explain(problem, hopper, forced);
     EXPECT_EQ(plan["kernel"], runs);
     EXPECT_EQ(plan["rejected"][forced], "the experts kernels replace it for an MoE");

@@ -21,6 +21,23 @@ __global__ void scale_input(const __grid_constant__ InputStep step) {
   }
 }
 
+// Nothing reads a row again, and L2 would otherwise write it to memory, in among the next layer's
+// reads. Eight lanes have read each line, and they share out the rows of lanes `first` and on.
+template <int kRows>
+__device__ inline void discard_rows(const void* own, uint32_t row_bytes, int row, int first,
+                                    bool enabled) {
+  const uint8_t* line = static_cast<const uint8_t*>(own) - threadIdx.x % 8 * 16;
+  __syncwarp();
+#pragma unroll
+  for (int done = 0; done < kRows; done += 8) {
+    const int j = done + threadIdx.x % 8;
+    const int row_j = __shfl_sync(~0U, row, first + j);
+    if (enabled && j < kRows && first + j < 32 && row_j >= 0) {
+      ptx::discard_line(ptx::offset_by(line, row_j, row_bytes));
+    }
+  }
+}
+
 // A lane looks up one slot in 32 for its warp. Routing and the sort are older than the down GEMM,
 // so the first look-up overlaps it. Unless it is told that five blocks to an SM are enough, ptxas
 // saves registers by making each load wait for the one before.
@@ -33,6 +50,8 @@ __global__ void __launch_bounds__(kSumThreads, 5) sum_slots(const __grid_constan
   const int first_slot = blockIdx.x * routing.top_k;
   int column = (blockIdx.y + blockIdx.z * gridDim.y) * sum_columns(kForm) + kColumns * threadIdx.x;
   const Partial* partials = static_cast<const Partial*>(step.partials) + column;
+  const uint32_t row_bytes = step.columns * sizeof(Partial);
+  const bool whole_lines = (reinterpret_cast<uintptr_t>(step.partials) | row_bytes) % 128 == 0;
   Quad totals[kColumns / 4] = {};
   for (int first = 0; first < routing.top_k; first += 32) {
     const int choice = first + threadIdx.x % 32;
@@ -47,7 +66,7 @@ __global__ void __launch_bounds__(kSumThreads, 5) sum_slots(const __grid_constan
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const int row_j = __shfl_sync(~0U, row, lane + j);
-        const Partial* from = ptx::offset_by(partials, row_j, step.columns * sizeof(Partial));
+        const Partial* from = ptx::offset_by(partials, row_j, row_bytes);
         loaded[j] = row_j >= 0 && lane + j < 32 && column < step.columns
                         ? __ldcs(reinterpret_cast<const uint4*>(from))
                         : uint4{};
@@ -63,6 +82,7 @@ __global__ void __launch_bounds__(kSumThreads, 5) sum_slots(const __grid_constan
               fmaf(weight_j, static_cast<float>(values[i]), totals[i / 4][i % 4]);
         }
       }
+      if (whole_lines) discard_rows<kBatch>(partials, row_bytes, row, lane, column < step.columns);
     }
   }
   if constexpr (kForm == Partials::kPairedFp32) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "format/activation.h"
@@ -221,8 +222,17 @@ struct GemmStep : Gemm {
     return adapter.any() ? routing.place_of(slot(row)) : -1;
   }
 
+  // The rows of x for several of the output's, with their look-ups in flight together.
+  template <size_t kCount>
+  ANYFP4_HOST_DEVICE std::array<uint32_t, kCount> x_rows(std::array<uint32_t, kCount> rows) const {
+    if (stage != Stage::kExpertsUp) return rows;
+    for (uint32_t& row : rows) row = slot(static_cast<int>(row));
+    for (uint32_t& row : rows) row /= routing.top_k;
+    return rows;
+  }
+
   ANYFP4_HOST_DEVICE int x_row(int row) const {
-    return stage == Stage::kExpertsUp ? slot(row) / routing.top_k : row;
+    return static_cast<int>(x_rows(std::array{static_cast<uint32_t>(row)})[0]);
   }
 };
 

@@ -18,7 +18,7 @@ struct alignas(16) TokenTile {
   int expert = 0;
   int first = 0;
   int count = 0;
-  int finished = 0;  // where one launch runs both GEMMs: up jobs, and then quantized rows
+  int finished = 0;  // where one launch runs both GEMMs: up jobs, quantized rows, and down jobs
 };
 
 // What a sort found.

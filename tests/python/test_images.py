@@ -110,9 +110,11 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
     def count(prefix):
         return sum(name.startswith(prefix) for name in [plan["kernel"], *plan["rejected"]])
 
-    # Two dtypes, two block sizes and, at 16 bits, two layouts. The per-slot kernel has a second
-    # function for the down GEMM. SM90 has the FP8 kernels as twins.
-    portable, fp8 = 8 * count(("sm80_decode", "sm80_prefill", "sm80_scalar")), 4 * count("sm89")
+    # Two dtypes, two block sizes and, but for FP8 and the widest tile, two layouts. The per-slot
+    # kernel has a second function for the down GEMM. SM90 has the FP8 kernels as twins.
+    portable = 8 * count(("sm80_decode", "sm80_prefill", "sm80_scalar"))
+    portable -= 4 * count("sm80_prefill_256x192")
+    fp8 = 4 * count("sm89")
     with_fp8 = gpu_name in (90, 120, 121)
     assert len(named("8portable", f"sm_{number}f?")) == portable + with_fp8 * fp8
     assert len(named("8per_slot", f"sm_{number}f?")) == 16

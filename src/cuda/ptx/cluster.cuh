@@ -24,6 +24,22 @@ __device__ inline uint32_t in_block(uint32_t address, uint32_t rank) {
   return result;
 }
 
+// arrive(), at an address from in_block().
+__device__ inline void arrive_in_cluster(uint32_t barrier, int count) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(count)
+               : "memory");
+}
+
+// copy_box(), to the same place and barrier in both blocks of a cluster of two.
+__device__ inline void copy_box_to_pair(uint32_t to, const void* tensor_map, int column, int row,
+                                        int plane, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], 3;" ::"r"(to),
+      "l"(tensor_map), "r"(column), "r"(row), "r"(plane), "r"(barrier)
+      : "memory");
+}
+
 // These store, and report their bytes to a barrier in the same block.
 __device__ inline void send(uint32_t to, float value, uint32_t barrier) {
   asm volatile(

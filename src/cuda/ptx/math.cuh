@@ -53,6 +53,11 @@ __device__ inline uint32_t broadcast(uint32_t pair, int half) {
   return as_bits(half == 0 ? Pair<T>(both.x, both.x) : Pair<T>(both.y, both.y));
 }
 
+// In both halves, by way of the FP16 pipe. So it mustn't look like a NaN or like -0.
+__device__ inline uint32_t upper_half(uint32_t pair) {
+  return as_bits(__hadd2(as_pair<Fp16>(broadcast<Fp16>(pair, 1)), as_pair<Fp16>(0)));
+}
+
 template <typename T>
 __device__ inline uint32_t round_pair(float low, float high) {
   if constexpr (kIsBf16<T>) {
@@ -67,7 +72,8 @@ __device__ inline uint32_t round_to_fp8(float a, float b, float c, float d) {
   return __nv_fp8x4_e4m3(float4{a, b, c, d}).__x;
 }
 
-// __byte_perm() without its masking of the selector, whose nibbles must then be under 8.
+// __byte_perm() without its masking of the selector, in which a nibble's top bit fills the byte
+// with its sign.
 __device__ inline uint32_t pick_bytes(uint2 bytes, uint32_t selector) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(bytes.x), "r"(bytes.y), "r"(selector));

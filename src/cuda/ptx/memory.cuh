@@ -49,6 +49,15 @@ __device__ inline void discard_line(const void* pointer) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(pointer) : "memory");
 }
 
+// For a whole warp, and all the lines that lie between two addresses.
+__device__ inline void discard_whole_lines(uintptr_t start, uintptr_t end) {
+#pragma unroll 1
+  for (uintptr_t line = ((start + 127) / 128 + threadIdx.x) * 128; line + 128 <= end;
+       line += 32 * 128) {
+    discard_line(reinterpret_cast<const void*>(line));
+  }
+}
+
 // pointer + a x b bytes, in one instruction. Left alone, the compiler takes two or three.
 template <typename T>
 __device__ inline T* offset_by(T* pointer, uint32_t a, uint32_t b) {
@@ -67,6 +76,10 @@ __device__ inline void store_global(void* to, float a, float b, bool enabled) {
   asm volatile(
       "{ .reg .pred on; setp.ne.b32 on, %3, 0; @on st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(to),
       "f"(a), "f"(b), "r"(int{enabled}));
+}
+
+__device__ inline void store_global(void* to, uint2 v, bool enabled) {
+  store_global(to, __uint_as_float(v.x), __uint_as_float(v.y), enabled);
 }
 
 __device__ inline void store_global(void* to, uint4 v, bool enabled) {
@@ -94,6 +107,16 @@ __device__ inline void load_matrices(uint32_t (&v)[4], uint32_t address) {
                : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
                : "r"(address)
                : "memory");
+}
+
+// Likewise under a predicate, which all lanes must agree on.
+__device__ inline void load_matrices_if(uint32_t (&v)[4], uint32_t address, bool enabled) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %5, 0;"
+      "@on ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])
+      : "r"(address), "r"(int{enabled})
+      : "memory");
 }
 
 // The same transposed: lane 4 c + t receives column c of rows 2 t and 2 t + 1.
@@ -149,5 +172,8 @@ template <int kPending>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// __syncthreads(), but warps may come to it at different places in the code.
+__device__ inline void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 }  // namespace anyfp4::core::ptx

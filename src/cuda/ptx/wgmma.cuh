@@ -70,7 +70,7 @@ __device__ inline void pin(T (&values)[kCount]) {
   F(110, 111, 112, 113) F(114, 115, 116, 117) F(118, 119, 120, 121) \
   F(122, 123, 124, 125) F(126, 127, 128, 129) F(130, 131, 132, 133)
 #define ANYFP4_NAMES(a, b, c, d) ", %" #a ", %" #b ", %" #c ", %" #d
-#define ANYFP4_SUM(name) "+f"(sums[((name) - 6) / 4][((name) - 6) % 4])
+#define ANYFP4_SUM(name) "+f"(sums[kFirst + ((name) - 6) / 4][((name) - 6) % 4])
 #define ANYFP4_SUMS(a, b, c, d) , ANYFP4_SUM(a), ANYFP4_SUM(b), ANYFP4_SUM(c), ANYFP4_SUM(d)
 #define ANYFP4_WGMMA_OF(tokens, kind, flags)                                          \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %5, 0;"                            \
@@ -91,11 +91,12 @@ __device__ inline void pin(T (&values)[kCount]) {
 
 // sums[64 x kTokens] = a[64 x k] b[k x kTokens], plus their old values if `add`. k is 16, or 32 in
 // FP8. Each of the four warps holds 16 rows, laid out as for mma() with a register's bytes in place
-// of its pair; sums[i] is its tokens 8 i to 8 i + 7.
-template <typename T, int kTokens, int kRoom>
+// of its pair; sums[kFirst + i] is its tokens 8 i to 8 i + 7.
+template <typename T, int kTokens, int kFirst = 0, int kRoom>
 __device__ inline void wgmma(float (&sums)[kRoom][4], const uint32_t (&a)[4], uint32_t b,
                              bool add = true) {
-  static_assert(kTokens % 8 == 0 && (kTokens <= 192 || kTokens == 256) && kTokens <= 8 * kRoom);
+  static_assert(kTokens % 8 == 0 && (kTokens <= 192 || kTokens == 256));
+  static_assert(kFirst + kTokens / 8 <= kRoom);
   uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3], adds = add;
   uint64_t descriptor = describe_operand(b);
   // clang-format off

@@ -69,19 +69,14 @@ class Block : public Team {
   // The row of x for one of the tile's tokens. Those past its end repeat the last.
   __device__ int x_row(int token) const { return gemm.x_row(row_of(min(token, tile.count - 1))); }
 
-  // The same for several, with their look-ups in flight together.
+  // The same for several.
   template <int kCount>
   __device__ std::array<uint32_t, kCount> x_rows(int first_token, int token_step) const {
     std::array<uint32_t, kCount> rows;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       rows[i] = row_of(min(first_token + i * token_step, tile.count - 1));
-    if (gemm.stage != Stage::kExpertsUp) return rows;
-#pragma unroll
-    for (uint32_t& row : rows) row = gemm.slot(row);
-#pragma unroll
-    for (uint32_t& row : rows) row /= gemm.routing.top_k;
-    return rows;
+    return gemm.x_rows(rows);
   }
 
   template <typename T>

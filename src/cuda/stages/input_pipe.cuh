@@ -12,7 +12,32 @@ __device__ inline uint32_t swizzled(uint32_t row, uint32_t piece) {
   return row * kRowBytes + (piece ^ row % 8 / (128 / kRowBytes)) * 16;
 }
 
-// kThreads threads copy. An MMA takes 32 bytes of a row, whatever their type.
+// Where a lane points ldmatrix for the B operands. An MMA takes 32 bytes of a row, whatever their
+// type.
+template <int kRowBytes>
+class InputReads {
+ public:
+  static constexpr int kMmas = kRowBytes / 32;
+
+  __device__ explicit InputReads(uint32_t shared) {
+    const uint32_t lane = threadIdx.x;
+#pragma unroll
+    for (int mma = 0; mma < kMmas; ++mma) {
+      first_[mma] = ptx::opaque(
+          shared + swizzled<kRowBytes>(lane % 8 + lane / 16 * 8, 2 * mma + lane / 8 % 2));
+    }
+  }
+
+  // For one MMA's columns, and tokens 16 i to 16 i + 15.
+  __device__ uint32_t address(uint32_t stage_offset, int mma, int i) const {
+    return first_[mma] + stage_offset + 16 * i * kRowBytes;
+  }
+
+ private:
+  uint32_t first_[kMmas];
+};
+
+// kThreads threads copy.
 template <typename T, int kRowBytes, int kTokens, int kThreads>
 class InputPipe {
   static constexpr int kPieces = kRowBytes / 16;
@@ -21,10 +46,10 @@ class InputPipe {
   static constexpr int kPasses = ceil_div(kTokens, kTokensPerPass);
 
  public:
-  static constexpr int kMmas = kRowBytes / 32;
+  static constexpr int kMmas = InputReads<kRowBytes>::kMmas;
 
   // Zeros follow a row's `elements`.
-  __device__ InputPipe(const Block& block, int elements, uint32_t shared) {
+  __device__ InputPipe(const Block& block, int elements, uint32_t shared) : reads_(shared) {
     const uint32_t thread = block.row_warp * 32 + threadIdx.x;
     const uint32_t piece = thread % kPieces;
     const auto rows = block.x_rows<kPasses>(thread / kPieces, kTokensPerPass);
@@ -36,12 +61,6 @@ class InputPipe {
     tokens_left_ = ptx::opaque(block.tile.count - thread / kPieces);
     elements_left_ = ptx::opaque(elements - kPieceElements * piece);
     to_ = ptx::opaque(shared + swizzled<kRowBytes>(thread / kPieces, piece));
-    const uint32_t lane = threadIdx.x;
-#pragma unroll
-    for (int mma = 0; mma < kMmas; ++mma) {
-      read_[mma] = ptx::opaque(
-          shared + swizzled<kRowBytes>(lane % 8 + lane / 16 * 8, 2 * mma + lane / 8 % 2));
-    }
   }
 
   // Missing tokens are never copied. They give junk that nothing stores.
@@ -58,9 +77,8 @@ class InputPipe {
     }
   }
 
-  // The B operands for one MMA's columns, and tokens 16 i to 16 i + 15.
   __device__ void read(uint32_t stage_offset, int mma, int i, uint32_t (&b)[4]) const {
-    ptx::load_matrices(b, read_[mma] + stage_offset + 16 * i * kRowBytes);
+    ptx::load_matrices(b, reads_.address(stage_offset, mma, i));
   }
 
   template <int kSixteens>
@@ -70,9 +88,9 @@ class InputPipe {
   }
 
  private:
+  const InputReads<kRowBytes> reads_;
   const T* rows_[kPasses];
   uint32_t to_;
-  uint32_t read_[kMmas];
   int tokens_left_;
   int elements_left_;
 };

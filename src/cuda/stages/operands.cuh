@@ -30,16 +30,18 @@ class Operands {
 // 8 or 6 x 64, which is in FP8's top binade.
 constexpr float fp8_sums_factor(ScaleCode code) { return code == ScaleCode::kE8M0 ? 0x1p-6F : 8; }
 
-// A row of the table: the eight magnitudes of a block with this stored scale, in FP8.
+// A row of the table: the eight magnitudes of a block with this stored scale, in FP8. Their sign
+// bits must be clear, and a scale of zero decodes to -0.
 __device__ inline uint2 fp8_magnitudes(ScaleCode code, uint32_t byte) {
-  const float s = stored_scale_value(code, byte) / fp8_sums_factor(code);
+  const float s = fabsf(stored_scale_value(code, byte)) / fp8_sums_factor(code);
   return {ptx::round_to_fp8(0, 0.5F * s, s, 1.5F * s),
           ptx::round_to_fp8(2 * s, 3 * s, 4 * s, 6 * s)};
 }
 
 // A code's three magnitude bits select a byte of its block's row of the table, four codes to a
-// prmt. Another prmt brings their signs to the top bits. That is 9 instructions for 8 weights, or
-// 10 for blocks of 16. See pack/fp8_order.h for which weights a lane has.
+// prmt. Another prmt spreads their signs over bytes, and a multiply-add joins the two. That is 9
+// instructions for 8 weights, or 10 for blocks of 16. The integer pipe would limit them, so up to
+// four are of kinds that run elsewhere. See pack/fp8_order.h for which weights a lane has.
 template <int kBlock, int kTileBytes>
 class Operands<Fp8, kBlock, TiledLayout, kTileBytes> {
   static constexpr int kBlocks = kChunkColumns / kBlock;
@@ -82,11 +84,12 @@ class Operands<Fp8, kBlock, TiledLayout, kTileBytes> {
       const int half = i / 2;
       const uint32_t word = words_[i % 2][mma];
       const uint32_t indices = word & 0x77777777;
-      const uint32_t selector =
-          kBlock == 16 ? __byte_perm(indices, 0, 0x20 + 0x11 * half) : indices >> 16 * half;
+      const uint32_t selectors = kBlock == 16 ? __byte_perm(indices, 0, 0x3120) : indices;
+      const uint32_t selector = half == 0 ? selectors : ptx::upper_half(selectors);
       const uint32_t magnitudes = ptx::pick_bytes(magnitudes_[half % kBlocks][i % 2], selector);
-      const uint32_t signs = __byte_perm(word << 4, word, sign_selector(half));
-      a[i] = ptx::select_bits(0x80808080, signs, magnitudes);
+      // A negative weight's byte is 255. Modulo 2^32 the factor is 128 / 255, so that becomes 128.
+      const uint32_t signs = ptx::pick_bytes({word << 4, word}, sign_selector(half));
+      a[i] = signs * 0x7F7F7F80 + magnitudes;
     }
   }
 
@@ -96,7 +99,7 @@ class Operands<Fp8, kBlock, TiledLayout, kTileBytes> {
     uint32_t selector = 0;
     for (int byte = 0; byte < 4; ++byte) {
       const int nibble = fp8_nibble(kBlock, half, byte);
-      selector |= (nibble / 2 + nibble % 2 * 4) << 4 * byte;
+      selector |= (8 + nibble / 2 + nibble % 2 * 4) << 4 * byte;
     }
     return selector;
   }

@@ -41,6 +41,8 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
   const uint32_t read_row = threadIdx.x % 8 / 2 * kOwn + matrix % (kOwn / 2) * 2 + threadIdx.x % 2;
   const int column = (block.first_row + warp_row) / (kGated ? 2 : 1) + kOwn * t;
   const int tokens = column < gemm.outputs ? block.tile.count : 0;
+  T* const out = ptx::opaque(static_cast<T*>(gemm.out) + column);
+  const auto row_bytes = static_cast<uint32_t>(gemm.out_stride * sizeof(T));
 
 #pragma unroll
   for (int first = 0; first < 8 * kTokenTiles; first += kWarpOutputTokens) {
@@ -63,20 +65,19 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
       ptx::store_shared(at(8 * eight + g, t), pairs);
     }
     __syncwarp();
+    uint32_t v[kOwn / 2][4];
 #pragma unroll
-    for (int lane = 0; lane < 4; lane += 8 / kOwn) {
-      uint32_t v[4];
-      ptx::load_transposed(v, at(read_row, lane + matrix / (kOwn / 2)));
+    for (int i = 0; i < kOwn / 2; ++i) {
+      ptx::load_transposed(v[i], at(read_row, 8 / kOwn * i + matrix / (kOwn / 2)));
+    }
 #pragma unroll
-      for (int i = 0; i < 8 / kOwn; ++i) {
-        const int token = first + g / 2 * 8 + 2 * (lane + i) + g % 2;
-        if (token >= tokens) continue;
-        T* to = static_cast<T*>(gemm.out) + block.row_of(token) * gemm.out_stride + column;
-        if constexpr (kGated) {
-          *reinterpret_cast<uint2*>(to) = {v[2 * i], v[2 * i + 1]};
-        } else {
-          *reinterpret_cast<uint4*>(to) = {v[0], v[1], v[2], v[3]};
-        }
+    for (int i = 0; i < 4; ++i) {
+      const int token = first + g / 2 * 8 + 2 * i + g % 2;
+      T* const to = ptx::offset_by(out, block.row_of(token), row_bytes);
+      if constexpr (kGated) {
+        ptx::store_global(to, uint2{v[i / 2][i % 2 * 2], v[i / 2][i % 2 * 2 + 1]}, token < tokens);
+      } else {
+        ptx::store_global(to, uint4{v[i][0], v[i][1], v[i][2], v[i][3]}, token < tokens);
       }
     }
   }
@@ -100,10 +101,13 @@ __device__ inline void finish_by_warps(const Block& block, const float (&sums)[2
       return gemm.activation.formula(gate, up);
     });
   }
-  // Two more instructions, rather than another copy of it all.
-  store_strips<T, false>(block, sums, factors, [&](float upper, float lower, int half) {
-    const float y = half == 0 ? upper : lower;
-    return gemm.activates ? Activation::relu2(y) : y;
+  if (gemm.activates) {
+    return store_strips<T, false>(block, sums, factors, [](float upper, float lower, int half) {
+      return Activation::relu2(half == 0 ? upper : lower);
+    });
+  }
+  store_strips<T, false>(block, sums, factors, [](float upper, float lower, int half) {
+    return half == 0 ? upper : lower;
   });
 }
 

@@ -8,11 +8,16 @@ namespace anyfp4::core::hopper_experts {
 namespace {
 
 // One warpgroup's step, in ns.
-const Fitted k16BitDecodeNs("hopper_experts: k16BitDecodeNs", 55);
-const Fitted kFp8DecodeNs("hopper_experts: kFp8DecodeNs", 121);
+const Fitted k16BitDecodeNs("hopper_experts: k16BitDecodeNs", 36);
+const Fitted kFp8DecodeNs("hopper_experts: kFp8DecodeNs", 90);
 // MMAs hold up the other instructions.
-const Fitted kDecodeNsPerToken("hopper_experts: kDecodeNsPerToken", 0.73);
-const Fitted kMmaNsPerToken("hopper_experts: kMmaNsPerToken", 1.16);
+const Fitted kDecodeNsPerToken("hopper_experts: kDecodeNsPerToken", 0.58);
+const Fitted kMmaNsPerToken("hopper_experts: kMmaNsPerToken", 1.0);
+// A block's step of x, whatever its rows. Fetching that draws power, and so lowers the clock.
+const Fitted kInputNsPerToken("hopper_experts: kInputNsPerToken", 0.55);
+// What the warpgroups leave unhidden, at each step and at the start of a job.
+const Fitted kStepNs("hopper_experts: kStepNs", 60);
+const Fitted kJobNs("hopper_experts: kJobNs", 500);
 
 const Fitted kEpilogueNs("hopper_experts: kEpilogueNs", 122);  // of a warpgroup
 const Fitted kEpilogueNsPerToken("hopper_experts: kEpilogueNsPerToken", 2.76);
@@ -29,13 +34,16 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
                         const Device& device) {
   const Kernel& kernel = *launch.kernel;
   const double decode_ns = kernel.is_fp8() ? kFp8DecodeNs : k16BitDecodeNs;
-  const double multiple = kTokenMultiple;
+  const double multiple = token_multiple(kernel);
   const double width = std::max(multiple, (load.slots + load.experts * multiple / 2) / load.tiles);
   const double step_ns = overlapped(decode_ns + kDecodeNsPerToken * width, kMmaNsPerToken * width);
   const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns(kernel)));
-  const double job_us = static_cast<double>(launch.rows()) / kWarpgroupRows *
-                        (steps * step_ns + kEpilogueNs + kEpilogueNsPerToken * width) / 1e3;
-  const double jobs = static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
+  const auto row_blocks = static_cast<double>(ceil_div(shape.rows, launch.rows()));
+  const double warpgroups = static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) / row_blocks;
+  const double warpgroup_ns = steps * step_ns + kEpilogueNs + kEpilogueNsPerToken * width;
+  const double job_us =
+      (warpgroups * warpgroup_ns + steps * (kStepNs + kInputNsPerToken * width) + kJobNs) / 1e3;
+  const double jobs = row_blocks * load.tiles;
   const double busy_us = job_us * std::max(jobs / device.sm_count, 1.0);
 
   const double share =

@@ -9,7 +9,6 @@
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
-#include "cuda/stages/params.cuh"
 #include "families/hopper_experts/head_start.cuh"
 #include "families/hopper_experts/loader.cuh"
 #include "families/hopper_experts/main_loop.cuh"
@@ -77,7 +76,8 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
     kernel(const __grid_constant__ Params params) {
   using Memory = Shared<kBlock, kIndex>;
   static constexpr Kernel kKernel = kKernels[kIndex];
-  constexpr int kProducerRegisters = 56;
+  // A loader holds an address for every 12 tokens.
+  constexpr int kProducerRegisters = kKernel.tokens > 192 ? 88 : 56;
   constexpr int kConsumerRegisters =
       (kKernel.registers * (Memory::kWarpgroups + 1) - kProducerRegisters) / Memory::kWarpgroups /
       8 * 8;
@@ -99,7 +99,6 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + 128, 1)
   }
   if (thread < 32) shared.rest.busy_experts[thread] = 0;
   __syncthreads();
-  if (warp == 8) fetch_params(params);
   if (params.head_bytes > 0) prefetch_first_job(params, shared.rest.busy_experts, thread);
   ptx::follow_previous_kernel();
 

@@ -14,10 +14,11 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_experts_192x192", 192, 1, 0, 12, 1, 128, InputFormat::k16Bit, 4},
     Kernel{"sm90_fp8_experts_256x80", 80, 1, 0, 16, 1, 96, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_experts_192x192", 192, 1, 0, 12, 1, 128, InputFormat::kFp8, 4},
+    Kernel{"sm90_fp8_experts_128x288", 288, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
 };
 
 // A job's MMAs are as wide as the next multiple of this many tokens.
-constexpr int kTokenMultiple = 8;
+constexpr int token_multiple(const Kernel& kernel) { return kernel.tokens > 192 ? 16 : 8; }
 
 // Two steps to a stage halve the barriers, and memory is read 10% faster in their longer runs. Wide
 // tiles have no room for that, and a step of FP8 is already as long.

@@ -11,7 +11,7 @@ namespace {
 
 // Enough that a job's inputs have been reported by the time that it is taken.
 constexpr int kWavesOfLead = 5;
-constexpr int kFp8WavesOfLead = 3;  // twice over
+constexpr int kFp8WavesOfLead = 4;  // twice over
 constexpr int kStagesToAJob = 6;    // of quantizing
 
 // Over all strips of all SMs, about what memory gives while the sort runs.
@@ -86,6 +86,8 @@ Params params_of_both(Sequence& steps, const Work& work, const Plan& plan) {
   };
   order.lags = kernel.is_fp8() ? std::array{lag(kFp8WavesOfLead), lag(kFp8WavesOfLead)}
                                : std::array{0U, lag(kWavesOfLead)};
+  // Where weights stay in L2 too, they push most of the intermediate out before it is spent.
+  params.discards = order.group == 1;
   return params;
 }
 
@@ -106,7 +108,7 @@ class HopperExpertsLauncher final : public Launcher {
     const Problem& problem = work.problem;
     const int sm_count = work.backend->device().sm_count;
     const WorkspaceLayout layout = workspace_of(plan, problem);
-    Sequence steps(work, plan, layout, kernel.tokens, kTokenMultiple);
+    Sequence steps(work, plan, layout, kernel.tokens, token_multiple(kernel));
     if (steps.down.partials == Partials::kFp32) {
       steps.down.partials = steps.sum.form = Partials::kPairedFp32;
     }

@@ -15,9 +15,11 @@ template <typename In, int kBlock, int kIndex>
 class MainLoop {
   using Memory = Shared<kBlock, kIndex>;
   static constexpr Kernel kKernel = kKernels[kIndex];
-  static constexpr int kMultiple = kTokenMultiple;
+  static constexpr int kMultiple = token_multiple(kKernel);
   // The next stage's weights, while the MMAs run. In FP8 that is slower.
   static constexpr bool kReadsAhead = !kKernel.is_fp8();
+  // MMAs to decode before any is issued. One other warpgroup can't fill a whole step's gap.
+  static constexpr int kBatch = Memory::kWarpgroups == 2 ? 2 : 4;
   using Sums = float[kKernel.tokens / 8][4];
 
  public:
@@ -58,6 +60,18 @@ class MainLoop {
     weights_.read(offset);
   }
 
+  // The widest tile takes two wgmmas. Unless they meet at the same sum whatever the width, ptxas
+  // runs each alone.
+  template <int kWidth>
+  __device__ __forceinline__ static void issue(Sums& sums, const uint32_t (&a)[4], uint32_t x,
+                                               bool add) {
+    constexpr int kFirst = kKernel.tokens > 256 ? std::min(kWidth, 128) : kWidth;
+    ptx::wgmma<In, kFirst>(sums, a, x, add);
+    if constexpr (kFirst < kWidth) {
+      ptx::wgmma<In, kWidth - kFirst, kFirst / 8>(sums, a, x + kFirst * kInputRowBytes / 16, add);
+    }
+  }
+
   template <int kWidth>
   __device__ __forceinline__ void multiply_at(int steps, Sums& sums) {
     int done = 0;
@@ -65,7 +79,6 @@ class MainLoop {
 #pragma unroll 1
     do {
       if (!kReadsAhead) read_first_step();
-      uint32_t a[Memory::kSteps][4][4];
 #pragma unroll
       for (int step = 0; step < Memory::kSteps; ++step) {
         // A step past the end meets zeros in x. It repeats the last one's weights, since TMA's
@@ -76,12 +89,16 @@ class MainLoop {
                            step * (kKernel.tokens * kInputRowBytes / 16);
         if (step > 0) weights_.read(offset);
 #pragma unroll
-        for (int mma = 0; mma < 4; ++mma) weights_.decode(mma, a[step][mma]);
-        ptx::pin(a[step]);
-        ptx::wgmma_fence();
+        for (int first = 0; first < 4; first += kBatch) {
+          uint32_t a[kBatch][4];
 #pragma unroll
-        for (int mma = 0; mma < 4; ++mma) {
-          ptx::wgmma<In, kWidth>(sums, a[step][mma], x + 2 * mma, step + mma > 0 || done > 0);
+          for (int i = 0; i < kBatch; ++i) weights_.decode(first + i, a[i]);
+          ptx::pin(a);
+          ptx::wgmma_fence();
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            issue<kWidth>(sums, a[i], x + 2 * (first + i), step + first + i > 0 || done > 0);
+          }
         }
       }
       ptx::wgmma_commit();

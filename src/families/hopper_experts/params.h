@@ -41,6 +41,7 @@ struct Params {
   uint64_t cache_policy = 0;   // for the weights
   uint32_t head_bytes = 0;     // of each strip of a block's first job, to prefetch
   bool finds_experts = false;  // for that; otherwise it takes each expert to have a tile
+  bool discards = false;       // a tile's intermediate, once it has been read
 };
 
 template <int kBlock>

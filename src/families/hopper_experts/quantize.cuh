@@ -89,11 +89,7 @@ __device__ inline void quantize_row(const Quantizing& step, uint32_t index, uint
 
   // The second half is dead, and would cost its writing to memory.
   const auto start = reinterpret_cast<uintptr_t>(out);
-  const uintptr_t dead = round_up(start + round_up(step.row_bytes / 2, 128U), uintptr_t{128});
-#pragma unroll 1
-  for (uintptr_t line = dead + 128 * lane; line + 128 <= start + step.row_bytes; line += 128 * 32) {
-    ptx::discard_line(reinterpret_cast<const void*>(line));
-  }
+  ptx::discard_whole_lines(start + round_up(step.row_bytes / 2, 128U), start + step.row_bytes);
 }
 
 }  // namespace anyfp4::core::hopper_experts

@@ -23,7 +23,7 @@ class Scheduler {
   __device__ __forceinline__ void run() {
     const uint32_t tiles = read_routing(&params_.gemms[0].step.schedule.tally->tiles);
     JobOrder::Run run;
-    for (uint32_t ticket; (ticket = take_ticket()) < params_.order.jobs(tiles);) {
+    for (uint32_t ticket; (ticket = count_once(params_.tickets)) < params_.order.jobs(tiles);) {
       const JobOrder::Place place = params_.order.place(ticket, tiles, run);
       const int4 loaded = __ldcg(reinterpret_cast<const int4*>(tile_at(place.tile)));
       const TokenTile tile{loaded.x, loaded.y, loaded.z};
@@ -43,9 +43,9 @@ class Scheduler {
   }
 
  private:
-  // atomicAdd() would come with a vote and a shuffle, to pool the lanes.
-  __device__ uint32_t take_ticket() const {
-    return uniform(threadIdx.x == 0 ? atomicInc(params_.tickets, INT_MAX) : 0);
+  // For the whole warp. atomicAdd() would come with a vote and a shuffle, to pool the lanes.
+  __device__ static int count_once(void* counter) {
+    return uniform(threadIdx.x == 0 ? atomicInc(static_cast<uint32_t*>(counter), INT_MAX) : 0);
   }
 
   __device__ TokenTile* tile_at(uint32_t index) const {
@@ -102,7 +102,7 @@ class Scheduler {
 
     // One kind of load at a time, so that a lane's are all in flight together.
     constexpr int kOwn = ceil_div(kKernel.tokens, 32);
-    uint32_t rows[kOwn];
+    std::array<uint32_t, kOwn> rows;
     float factors[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
@@ -110,17 +110,12 @@ class Scheduler {
       factors[i] =
           kKernel.is_fp8() ? fp8_sums_factor(weights.scale_code) : sums_factor(weights.scale_code);
     }
-    if (step.stage == Stage::kExpertsUp) {
+    // A GEMM is linear, so a weight on its input can wait until the epilogue.
+    if (step.weights_on_input) {
 #pragma unroll
-      for (uint32_t& row : rows) row = read_routing(step.schedule.slot_of_row + row);
-      // A GEMM is linear, so a weight on its input can wait until the epilogue.
-      if (step.weights_on_input) {
-#pragma unroll
-        for (int i = 0; i < kOwn; ++i) factors[i] *= step.routing.input_weight(rows[i]);
-      }
-#pragma unroll
-      for (uint32_t& row : rows) row /= step.routing.top_k;
+      for (int i = 0; i < kOwn; ++i) factors[i] *= step.routing.input_weight(step.slot(rows[i]));
     }
+    rows = step.x_rows(rows);
 #pragma unroll
     for (int i = 0; i < kOwn && kKernel.is_fp8(); ++i)
       factors[i] *= __ldcg(step.x_scales + rows[i]);
@@ -157,8 +152,21 @@ class Scheduler {
       if (threadIdx.x == 0 && job.phase != kDownGemm && params_.order.parts[kDownGemm] > 0) {
         ptx::add_releasing(&tile_at(job.tile)->finished, job.phase == kQuantizing ? job.tokens : 1);
       }
+      if (params_.discards && job.phase == kDownGemm) discard_if_last(job);
       oldest_.advance();
     }
+  }
+
+  // Left alone, L2 would write the tile's intermediate to memory, and among the reads of weights a
+  // byte written costs as much as several read. Lines that other tiles have a part in stay.
+  __device__ void discard_if_last(const Job<kIndex>& job) const {
+    const auto& parts = params_.order.parts;
+    const int all = parts[kFirstGemm] + (kKernel.is_fp8() ? job.tokens : 0) + parts[kDownGemm];
+    if (count_once(&tile_at(job.tile)->finished) < all - 1) return;
+    const GemmStep& down = params_.gemms[1].step;
+    const uint32_t row_bytes = 2 * down.inputs;
+    const auto start = reinterpret_cast<uintptr_t>(ptx::offset_by(down.x, job.first, row_bytes));
+    ptx::discard_whole_lines(start, start + uint64_t{row_bytes} * job.tokens);
   }
 
   const Params& params_;

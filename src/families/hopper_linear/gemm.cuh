@@ -5,7 +5,8 @@
 // barriers: each finishes its own rows, while the producers are already loading the next tile.
 //
 // For small layers, the warpgroups of a block can instead share 64 rows and take turns at the
-// stages, and the blocks of a cluster can share out K.
+// stages, and the blocks of a cluster can share out K. For large ones, a cluster is a pair of
+// blocks that share x.
 #pragma once
 
 #include "cuda/stages/params.cuh"
@@ -30,15 +31,15 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
   const uint32_t shared = ptx::shared_address(shared_memory);
   const int team_index = kTeams > 1 ? warp / 4 : 0;
   const int turn = kTurns > 1 ? warp / 4 : 0;
-  MainLoop<T, kBlock, kIndex> loop(shared, warp % 4 + 4 * team_index, turn,
-                                   gemm.weights.scale_code);
+  MainLoop<T, kBlock, kIndex> loop(shared, warp % 4 + 4 * team_index, turn, gemm.weights.scale_code,
+                                   is_paired<kIndex>(params));
   Team team(kWarpgroupRows, 128, shared_memory + team_index * kLayout.team_bytes,
             kLayout.header_bytes);
   team.thread = threadIdx.x + 32 * (warp % 4);
   const int steps = StepRange<kLayout.stage_steps>(params).template count<kTurns>(turn);
   const uint32_t inbox = shared + kLayout.inputs + 16 * team.thread;
 
-  for_each_tile<kTokens, kTeams>(params, [&](const Task& task) {
+  for_each_tile<kIndex>(params, [&](const Task& task) {
     // Narrow tiles come last, so a warpgroup that sits one out is done with the ring. The first
     // releases the stages in its place.
     if (team_index >= task.warpgroups) return;
@@ -61,7 +62,7 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
     finish_tile<T, kLayout.slice_tokens, kLayout.output_boxes>(params, team, team_index, header,
                                                                sums);
   });
-  if (kTokens > kMostCopiedTokens && team.thread == 0) ptx::wait_for_stores();
+  if (stores_by_tma(kTokens) && team.thread == 0) ptx::wait_for_stores();
 }
 
 // The ring's barriers, and after them one for each warpgroup's inbox.
@@ -70,7 +71,7 @@ __device__ inline void init_barriers(const Params& params, uint32_t barriers) {
   static constexpr Kernel kKernel = kKernels[kIndex];
   const Ring<WgmmaLayout(kKernel).stages> ring(barriers);
   static_assert(ring.kBytes + 8 * kKernel.row_warps / 4 <= WgmmaLayout::kBarrierBytes);
-  ring.init(producer_arrivals(params), kKernel.row_warps);
+  ring.init(producer_arrivals(params), (is_paired<kIndex>(params) ? 2 : 1) * kKernel.row_warps);
   if (params.split_bits > 0) {
     for (int warpgroup = 0; warpgroup < kKernel.row_warps / 4; ++warpgroup) {
       constexpr int kBytes = kInboxBytes<kKernel.tokens>;
@@ -109,14 +110,14 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
     init_barriers<kIndex>(params, ptx::shared_address(shared) + kLayout.barriers);
   }
   __syncthreads();
+  if (is_paired<kIndex>(params)) ptx::sync_cluster();  // Each uses the other's barriers.
 
   if (warp >= kKernel.warps()) {
     // Unless x is ragged, the last two producer warps have nothing else to do.
     if (thread == 32 * kKernel.warps() + 64) {
       if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
       if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
-      if (params.stored_tokens > 0 && kKernel.tokens > kMostCopiedTokens)
-        ptx::prefetch_map(&params.out);
+      if (stores_by_tma(kKernel.tokens) && params.in_boxes) ptx::prefetch_map(&params.out);
     }
     __syncwarp();
     ptx::give_up_registers<kProducerRegisters>();

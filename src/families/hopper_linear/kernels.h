@@ -14,6 +14,7 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_wgmma_64x32", 32, 1, 0, 4, 2, 168, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_64x64", 64, 1, 0, 4, 2, 168, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_64x128", 128, 1, 0, 4, 2, 168, InputFormat::k16Bit, 4},
+    Kernel{"sm90_wgmma_192x16", 16, 1, 0, 12, 1, 128, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_128x32", 32, 1, 0, 8, 1, 168, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_192x32", 32, 1, 0, 12, 1, 128, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_128x64", 64, 1, 0, 8, 1, 168, InputFormat::k16Bit, 4},
@@ -99,9 +100,26 @@ constexpr int most_k_blocks(const Kernel& kernel, int64_t columns) {
   return static_cast<int>(std::min<int64_t>({kMostClusterBlocks, kernel.tokens / 8, stages}));
 }
 
+// A box can't end inside a step. Rows of FP8 are padded to whole ones.
+constexpr bool is_ragged(const Kernel& kernel, int64_t columns) {
+  return !kernel.is_fp8() && columns % step_columns(kernel) != 0;
+}
+
 // A narrow block leaves one warpgroup idle.
 constexpr int64_t row_blocks(const Launch& launch, int64_t rows) {
   return ceil_div(rows + int64_t{launch.narrow_blocks} * kWarpgroupRows, launch.rows());
+}
+
+// Two blocks with neighbouring rows can each fetch half of x for both. The GPU then draws less
+// power, and so keeps a higher clock. Fewer tokens or a single wave gain nothing.
+constexpr bool can_pair(const Kernel& kernel) { return kernel.tokens >= 192; }
+
+constexpr bool is_paired(const Launch& launch, int64_t rows, int64_t columns, int64_t tiles,
+                         int sm_count) {
+  const Kernel& kernel = *launch.kernel;
+  const int64_t blocks = row_blocks(launch, rows);
+  return can_pair(kernel) && launch.k_blocks == 1 && !is_ragged(kernel, columns) &&
+         blocks % 2 == 0 && sm_count % 2 == 0 && blocks * tiles > sm_count;
 }
 
 }  // namespace anyfp4::core::hopper_linear

@@ -12,25 +12,30 @@ const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) 
   return (weights.geometry.block == 16 ? entry<16> : entry<32>)(kernel.row, dtype);
 }
 
-Params params_of(const Launch& launch, const GemmStep& step) {
+Params params_of(const Launch& launch, const GemmStep& step, int sm_count) {
   const Kernel& kernel = *launch.kernel;
   const WgmmaLayout layout(kernel);
   const int64_t blocks = row_blocks(launch, step.rows());
   const int tokens = step.schedule.slots;
   const int tiles = step.schedule.tile_count;
   const int group = tiles_in_group(kernel, tiles, 1);
+  const bool paired = is_paired(launch, step.rows(), step.inputs, tiles, sm_count);
   Params params{.weights = map_of_weights(step.weights, 1, launch.rows(), 64 * layout.stage_tiles),
                 .cache_policy = cache_policy_for(tiles),
                 .divisors = {GroupDivisor(group), GroupDivisor((tiles - 1) % group + 1)},
                 .tokens = tokens,
                 .tiles = static_cast<uint32_t>(tiles),
                 .group = static_cast<uint32_t>(group),
-                .row_blocks = static_cast<uint32_t>(blocks),
+                .row_blocks = static_cast<uint32_t>(paired ? blocks / 2 : blocks),
                 .wide_blocks = static_cast<int>(blocks - launch.narrow_blocks),
                 .steps = ceil_div(step.inputs, step_columns(kernel)),
                 .split_bits = std::countr_zero(static_cast<unsigned>(launch.k_blocks)),
-                // Rows of FP8 are padded to whole steps.
-                .ragged = !kernel.is_fp8() && step.inputs % step_columns(kernel) != 0,
+                .stored_tokens = std::gcd(kernel.tokens / launch.k_blocks, WgmmaLayout::kBoxTokens),
+                .paired = paired,
+                .ragged = is_ragged(kernel, step.inputs),
+                .in_boxes = reinterpret_cast<uintptr_t>(step.out) % 16 == 0 &&
+                            step.out_stride % 8 == 0 && step.outputs % 8 == 0 &&
+                            (!step.activates || step.activation.has_formula()),
                 .activates = step.activates,
                 .gemm = step,
                 .activation = step.activation,
@@ -43,13 +48,10 @@ Params params_of(const Launch& launch, const GemmStep& step) {
                    {params.steps, kInputRowBytes, layout.stage_steps}},
                   CU_TENSOR_MAP_SWIZZLE_128B);
   };
-  if (!params.ragged && tokens >= kernel.tokens) params.x[0] = map_of_x(kernel.tokens);
+  if (!params.ragged && tokens >= kernel.tokens)
+    params.x[0] = map_of_x(kernel.tokens / (paired ? 2 : 1));
   if (!params.ragged && tokens % kernel.tokens != 0) params.x[1] = map_of_x(tokens % kernel.tokens);
-  if (reinterpret_cast<uintptr_t>(step.out) % 16 == 0 && step.out_stride % 8 == 0 &&
-      step.outputs % 8 == 0 && (!step.activates || step.activation.has_formula())) {
-    params.stored_tokens = std::gcd(kernel.tokens / launch.k_blocks, WgmmaLayout::kBoxTokens);
-  }
-  if (params.stored_tokens > 0 && kernel.tokens > kMostCopiedTokens) {
+  if (params.in_boxes && stores_by_tma(kernel.tokens)) {
     params.out = map_of(step.out,
                         {{step.outputs, 2, kWarpgroupRows / (step.gated() ? 2 : 1)},
                          {tokens, 2 * step.out_stride, params.stored_tokens}},
@@ -91,14 +93,16 @@ class HopperLinearLauncher final : public Launcher {
     }
 
     stream.bind_context();
-    const Params params = params_of(launch, steps.first);
-    const int64_t tiles = int64_t{params.row_blocks} * params.tiles;
+    const int sm_count = work.backend->device().sm_count;
+    const Params params = params_of(launch, steps.first, sm_count);
+    const int64_t tiles = row_blocks(launch, steps.first.rows()) * params.tiles;
     // Parts of K are added up where the next tile's loads would go, so there is no next tile.
     const int64_t blocks = launch.k_blocks * launch.k_warps > 1
                                ? tiles * launch.k_blocks
-                               : std::min<int64_t>(tiles, work.backend->device().sm_count);
+                               : std::min<int64_t>(tiles, sm_count);
     stream.launch(entry_for(kernel, params.gemm.weights, work.problem.dtype), params, blocks,
-                  dim3(32, launch.threads() / 32), launch.shared_bytes, launch.k_blocks);
+                  dim3(32, launch.threads() / 32), launch.shared_bytes,
+                  params.paired ? 2 : launch.k_blocks);
   }
 };
 

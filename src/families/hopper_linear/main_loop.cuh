@@ -5,6 +5,7 @@
 // issues, so it has as few conditions as possible, and all else stays in uniform registers.
 #pragma once
 
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/operands.cuh"
 #include "families/hopper_linear/pipeline.cuh"
@@ -22,11 +23,13 @@ class MainLoop {
 
  public:
   // Without the shuffle, ptxas works out where x lies again at every step.
-  __device__ MainLoop(uint32_t shared, int strip, int first_stage, ScaleCode code)
+  __device__ MainLoop(uint32_t shared, int strip, int first_stage, ScaleCode code, bool paired)
       : weights_(shared + kLayout.weights + strip * kLayout.stage_tiles * kTileBytes,
                  shared + kLayout.table, code),
         ring_(shared + kLayout.barriers, first_stage),
-        inputs_(__shfl_sync(~0U, ptx::operand_address(shared + kLayout.inputs), 0)) {}
+        inputs_(__shfl_sync(~0U, ptx::operand_address(shared + kLayout.inputs), 0)),
+        releasing_lanes_(paired ? 2 : 1),
+        to_block_(paired ? ptx::in_block(shared, threadIdx.x % 2) - shared : 0) {}
 
   // Adds `steps` steps, at least one, from the ring's next stage on. Each warp releases a stage
   // `arrivals` times.
@@ -54,6 +57,16 @@ class MainLoop {
   }
 
  private:
+  // In a pair, each of two lanes tells one of the blocks.
+  __device__ __forceinline__ void release() const {
+    if (!releases_) return;
+    if constexpr (can_pair(kKernel)) {
+      ptx::arrive_in_cluster(spent_ + to_block_, arrivals_);
+    } else {
+      ptx::arrive(spent_, arrivals_);
+    }
+  }
+
   template <int kInStage, bool kLast>
   __device__ __forceinline__ void step(uint32_t (&a)[4][4], Sums& sums) {
     constexpr int kNext = (kInStage + 1) % kSteps;
@@ -92,19 +105,22 @@ class MainLoop {
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
     if constexpr (kInStage == 0) {
-      if (releases_) ptx::arrive(spent_, arrivals_);
-      releases_ = threadIdx.x == 0;
+      release();
+      releases_ = threadIdx.x < releasing_lanes_;
       spent_ = empty;
     }
     if constexpr (kLast) {
       ptx::wgmma_wait<0>();
-      if (releases_) ptx::arrive(spent_, arrivals_);
+      release();
     }
   }
 
   Operands<In, kBlock> weights_;
   Ring<kLayout.stages, kKernel.k_warps> ring_;
   const uint32_t inputs_;
+  const uint32_t releasing_lanes_;
+  // From this block's shared memory to that of the block that the lane tells.
+  const uint32_t to_block_;
   uint32_t second_step_;  // of a stage, from its first
   uint32_t spent_;        // the "empty" barrier of a stage whose MMAs may still be running
   int arrivals_;

@@ -101,7 +101,7 @@ __device__ inline void store_as_boxes(const Params& params, const Team& team, in
 #pragma unroll
     for (int token = first; token < first + kBoxTokens; token += kGated ? 32 : 16) {
       // A block of a cluster has only a share of the tokens.
-      if (kTokens <= kMostCopiedTokens && token == 32 && team.tile.count <= 32) break;
+      if (!stores_by_tma(kTokens) && token == 32 && team.tile.count <= 32) break;
       uint32_t pairs[4];
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
@@ -117,7 +117,7 @@ __device__ inline void store_as_boxes(const Params& params, const Team& team, in
       }
       ptx::store_transposed(box + own + (token - first) * kRowBytes, pairs);
     }
-    if constexpr (kTokens <= kMostCopiedTokens) {
+    if constexpr (!stores_by_tma(kTokens)) {
       ptx::sync_warpgroup(warpgroup);
       return copy_box_out<T, kTokens, kRowBytes>(params.gemm, team, box);
     }
@@ -174,10 +174,10 @@ template <typename T, int kSlice, int kBoxes, int kTokens, bool kFp8>
 __device__ inline void finish_tile(const Params& params, const Team& team, int warpgroup,
                                    const HeaderPart<kTokens, kFp8>& header,
                                    const float (&sums)[kTokens / 8][4]) {
-  if (kTokens > kMostCopiedTokens && team.thread == 0) ptx::wait_for_stores();
+  if (stores_by_tma(kTokens) && team.thread == 0) ptx::wait_for_stores();
   ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
   const auto factors = header.store(team, params.gemm.weights.scale_code);
-  if (params.stored_tokens > 0) {
+  if (params.in_boxes) {
     ptx::sync_warpgroup(warpgroup);
     if (params.activates) {
       return store_as_boxes<T, kTokens, kBoxes, true>(params, team, warpgroup, sums, factors);

@@ -13,6 +13,7 @@ struct Params {
   CUtensorMap weights;  // a box is a stage
   // Unless x is ragged: [steps][tokens][128 bytes], and a box is a stage, swizzled. The second is
   // for a tile that isn't full, since a row of zeros takes several times as long as a real one.
+  // In a pair, the first has half of the tokens.
   std::array<CUtensorMap, 2> x;
   CUtensorMap out;  // a box is a warpgroup's rows for `stored_tokens` tokens, swizzled
 
@@ -21,13 +22,15 @@ struct Params {
   std::array<GroupDivisor, 2> divisors;  // for a whole group and for a short one
   int tokens;
   uint32_t tiles;
-  uint32_t group;  // of tiles
-  uint32_t row_blocks;
-  int wide_blocks;    // of rows; the rest are narrow
-  int steps;          // along K
-  int split_bits;     // log2 of the blocks in a cluster
-  int stored_tokens;  // 0 unless the output goes out in boxes
-  bool ragged;        // x isn't whole steps
+  uint32_t group;       // of tiles
+  uint32_t row_blocks;  // or pairs of them
+  int wide_blocks;      // of rows; the rest are narrow
+  int steps;            // along K
+  int split_bits;       // log2 of the blocks in a cluster
+  int stored_tokens;
+  bool paired;
+  bool ragged;
+  bool in_boxes;  // the output
   bool activates;
 
   alignas(64) Gemm gemm;
@@ -37,8 +40,8 @@ struct Params {
 
 constexpr int kMapsBytes = 4 * sizeof(CUtensorMap);
 
-// Threads copy a tile of so few tokens out sooner than TMA would start to.
-constexpr int kMostCopiedTokens = 64;
+// Threads copy a narrower tile out sooner than TMA would start to.
+constexpr bool stores_by_tma(int tile_tokens) { return tile_tokens > 64; }
 
 // In shared memory, the distance between the steps of a tile's x: whole periods of the swizzle.
 constexpr uint32_t step_bytes(int tokens) { return (tokens + 7) / 8U * 8 * kInputRowBytes; }

@@ -10,6 +10,12 @@ __device__ inline int rank_in_cluster(const Params& params) {
   return blockIdx.x & ((1 << params.split_bits) - 1);
 }
 
+template <int kIndex>
+__device__ inline bool is_paired(const Params& params) {
+  constexpr bool kCan = can_pair(kKernels[kIndex]);
+  return kCan && params.paired;
+}
+
 // This block's part of K, in steps. Blocks get whole stages, and each at least one.
 template <int kStageSteps>
 struct StepRange {
@@ -39,11 +45,15 @@ struct Task {
 };
 
 // Calls visit(task) for each of this block's tiles. For whole warps.
-template <int kTokens, int kWarpgroups, typename Visitor>
+template <int kIndex, typename Visitor>
 __device__ __forceinline__ void for_each_tile(const Params& params, Visitor visit) {
+  constexpr int kTokens = kKernels[kIndex].tokens;
+  constexpr int kWarpgroups = kKernels[kIndex].row_warps / 4;
   const uint32_t blocks_per_group = params.row_blocks * params.group;
-  for (uint32_t first = 0, block = blockIdx.x >> params.split_bits;;
-       block += gridDim.x >> params.split_bits) {
+  const bool paired = is_paired<kIndex>(params);
+  const int cluster_bits = paired ? 1 : params.split_bits;
+  for (uint32_t first = 0, block = blockIdx.x >> cluster_bits;;
+       block += gridDim.x >> cluster_bits) {
     // Divisions would hold up a block's first loads, which a small layer notices.
     if (block >= blocks_per_group) {
       first += block / blocks_per_group * params.group;
@@ -59,9 +69,10 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Visitor visi
     // Only if the vote and the __syncwarp() show ptxas that the lanes stay together does it keep
     // the ring and the descriptors in uniform registers.
     if (!__any_sync(~0U, count > 0)) continue;
-    const int narrow_before = row_block - params.wide_blocks;
+    const int own_block = paired ? 2 * row_block + blockIdx.x % 2 : row_block;
+    const int narrow_before = own_block - params.wide_blocks;
     visit(Task{{0, first_token, count},
-               (row_block * kWarpgroups - max(narrow_before, 0)) * kWarpgroupRows,
+               (own_block * kWarpgroups - max(narrow_before, 0)) * kWarpgroupRows,
                narrow_before < 0 ? kWarpgroups : kWarpgroups - 1});
     __syncwarp();
   }

@@ -9,6 +9,7 @@
 // between those copies and wgmma.
 #pragma once
 
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -28,6 +29,7 @@ class Producer {
   static constexpr Kernel kKernel = kKernels[kIndex];
   static constexpr WgmmaLayout kLayout{kKernel};
   static constexpr int kSteps = kLayout.stage_steps;
+  static_assert(kSteps == 1 || !can_pair(kKernel));
 
  public:
   __device__ Producer(const Params& params, uint32_t shared)
@@ -40,13 +42,14 @@ class Producer {
           [&](const Task& task) { for_each_stage([&](int step) { copy_weights(task, step); }); });
     } else if (warp == 1) {
       for_each_task([&](const Task& task) { load_inputs(task.tile); });
+      if (is_paired<kIndex>(params_)) outlast_partner();
     }
   }
 
  private:
   template <typename Visitor>
   __device__ __forceinline__ void for_each_task(Visitor visit) const {
-    for_each_tile<kKernel.tokens, kKernel.row_warps / 4>(params_, visit);
+    for_each_tile<kIndex>(params_, visit);
   }
 
   template <typename Visitor>
@@ -78,11 +81,27 @@ class Producer {
     const CUtensorMap* map = &params_.x[tile.count < kKernel.tokens];
     const uint32_t bytes = kSteps * step_bytes(tile.count);
     ptx::follow_previous_kernel();  // Only now, since finding the tile takes divisions.
+    if (is_paired<kIndex>(params_) && tile.count == kKernel.tokens) {
+      // The partner's half may come before this block has announced it, which a barrier allows.
+      const uint32_t own = blockIdx.x % 2 * (kKernel.tokens / 2);
+      return for_each_stage([&](int step) {
+        if (!ptx::elect()) return;
+        ptx::arrive_expecting(ring_.full(), bytes);
+        ptx::copy_box_to_pair(inputs() + own * kInputRowBytes, map, 0, tile.first + own, step,
+                              ring_.full());
+      });
+    }
     for_each_stage([&](int step) {
       if (!ptx::elect()) return;
       ptx::arrive_expecting(ring_.full(), bytes);
       ptx::copy_box(inputs(), map, 0, tile.first, step, ring_.full());
     });
+  }
+
+  // Its warps release this block's stages too, so the barriers must be there until they are done.
+  __device__ void outlast_partner() {
+#pragma unroll 1
+    for (int stage = 0; stage < kLayout.stages; ++stage, ring_.advance()) ring_.wait_until_empty();
   }
 
   // Missing tokens are never copied. They give junk that nothing stores.

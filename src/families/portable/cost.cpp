@@ -12,7 +12,9 @@ namespace {
 constexpr double kCyclesPerUs = 1750;
 constexpr double kLoadCycles = 16;  // to fetch 16 x 64 weights that need no decoding; counted
 const Fitted kDecodeCycles("portable: kDecodeCycles", 104);  // to fetch and decode them
-const Fitted kWarpCycles("portable: kWarpCycles", 120);      // to start and end a warp
+// The same where no other MMAs of the warp are there to hide its latencies.
+const Fitted kWideDecodeCycles("portable: kWideDecodeCycles", 135);
+const Fitted kWarpCycles("portable: kWarpCycles", 120);  // to start and end a warp
 // For each sum that a thread passes through the epilogue.
 const Fitted kOutputCycles("portable: kOutputCycles", 15);
 // Of a load, which a pipeline divides among its stages.
@@ -29,10 +31,18 @@ double blocks_of(const Launch& launch, const WeightShape& shape, const Load& loa
   return static_cast<double>(ceil_div(shape.rows, launch.rows())) * load.tiles;
 }
 
+bool is_wide(const Kernel& kernel) { return kernel.tokens == WideLayout::kTokens; }
+
+double fetch_cycles(const Kernel& kernel) {
+  if (is_block_scaled(kernel.input)) return kLoadCycles;
+  return is_wide(kernel) ? kWideDecodeCycles : kDecodeCycles;
+}
+
 // The tokens that a block multiplies. Among an MoE's many blocks the mean counts.
 double width_of(const Kernel& kernel, const Load& load) {
   if (is_block_scaled(kernel.input)) return kernel.tokens;
-  const double step = kWidthStep;
+  const double step =
+      is_wide(kernel) && load.slots > 128 * load.tiles ? kWideWidthStep : kWidthStep;
   const double width = load.gathered ? (load.slots + load.experts * step / 2) / load.tiles
                                      : std::ceil(load.slots / step) * step;
   return std::min<double>(std::max(width, step), round_up(kernel.tokens, 8));
@@ -48,8 +58,7 @@ double estimate_us(bool decode, const Launch& launch, const WeightShape& shape, 
   // Instructions. mma.sync and other work hardly overlap on an H100, so their cycles add.
   const double mma_cycles = 2 * 16 * 8 * 16 * 4 * kCyclesPerUs * device.sm_count /
                             device.flops_per_us_at(kernel.precision());
-  const double tile_cycles = (is_block_scaled(kernel.input) ? kLoadCycles : kDecodeCycles) +
-                             width_of(kernel, load) / 2 * mma_cycles;
+  const double tile_cycles = fetch_cycles(kernel) + width_of(kernel, load) / 2 * mma_cycles;
   const double tokens = std::min<double>(load.tile_tokens, load.slots / load.tiles);
   const double warp_cycles = steps * kernel.strips * columns / 64 * tile_cycles + kWarpCycles +
                              kOutputCycles * kernel.strips * kStripRows * tokens / 32;

@@ -8,8 +8,6 @@
 namespace anyfp4::core::portable {
 namespace {
 
-Loop loop_of(const Kernel& kernel) { return kKernels.at(kernel.row).loop; }
-
 Launch launch_of(const Kernel& kernel, int row_warps, int k_warps, int tile_tokens) {
   Launch launch{&kernel, row_warps, k_warps};
   launch.shared_bytes = shared_bytes(loop_of(kernel), launch, tile_tokens);
@@ -55,7 +53,9 @@ class PortableFamily final : public Family {
     // The prefill kernels that don't split K put it through the same MMAs in the same order. The
     // scalar one has another order, but a layer that needs it gets it for every batch.
     const bool scalar = loop_of(kernel) == Loop::kScalar;
-    return {.last_resort = scalar,
+    const bool wide = loop_of(kernel) == Loop::kWidePrefill;
+    return {.only_layout = wide ? std::optional(Layout::kTiled) : std::nullopt,
+            .last_resort = scalar,
             .batch_invariant = scalar || kernel.k_warps == 1,
             .takes_adapter = true};
   }
@@ -64,7 +64,9 @@ class PortableFamily final : public Family {
 
   // For a few tokens the partials' bytes don't count.
   Arithmetic arithmetic(const Kernel& kernel) const override {
-    return {.input = kernel.input, .rounds_partials = loop_of(kernel) == Loop::kPrefill};
+    const Loop loop = loop_of(kernel);
+    return {.input = kernel.input,
+            .rounds_partials = loop == Loop::kPrefill || loop == Loop::kWidePrefill};
   }
 
   const char* device_refusal(const Kernel& kernel, const Device& device) const override {

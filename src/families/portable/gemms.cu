@@ -5,6 +5,7 @@
 #include "families/portable/decode.cuh"
 #include "families/portable/prefill.cuh"
 #include "families/portable/scalar.cuh"
+#include "families/portable/wide_prefill.cuh"
 
 namespace anyfp4::core::portable {
 namespace {
@@ -18,6 +19,9 @@ struct Kernels {
     if constexpr (kRow.loop == Loop::kDecode) kernel = decode<T, L, kBlock, kIndex>;
     if constexpr (kRow.loop == Loop::kPrefill && !kRow.is_fp8()) {
       kernel = prefill<T, L, kBlock, kIndex>;
+    }
+    if constexpr (kRow.loop == Loop::kWidePrefill && L::kLayout == Layout::kTiled) {
+      kernel = wide_prefill<T, kBlock, kIndex>;
     }
     if constexpr (kRow.loop == Loop::kScalar) kernel = scalar<T, L, kBlock, kIndex>;
     return kernel;

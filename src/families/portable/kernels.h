@@ -7,7 +7,7 @@
 
 namespace anyfp4::core::portable {
 
-enum class Loop { kDecode, kPrefill, kScalar };
+enum class Loop { kDecode, kPrefill, kWidePrefill, kScalar };
 
 struct Row : Kernel {
   Loop loop;
@@ -23,13 +23,26 @@ inline constexpr std::array kKernels = {
     Row{{"sm80_prefill_128x32", 32, 2, 5, 4, 1, 128}, Loop::kPrefill},
     Row{{"sm80_prefill_128x64", 64, 2, 4, 4, 1, 168}, Loop::kPrefill},
     Row{{"sm80_prefill_256x128", 128, 2, 3, 8, 1, 255}, Loop::kPrefill},
+    Row{{"sm80_prefill_256x192", 192, 2, 3, 8, 1, 255}, Loop::kWidePrefill},
     Row{{"sm89_fp8_128x64", 64, 2, 2, 4, 1, 255, InputFormat::kFp8}, Loop::kPrefill},
     Row{{"sm89_fp8_256x96", 96, 2, 3, 8, 1, 255, InputFormat::kFp8}, Loop::kPrefill},
     Row{{"sm80_scalar", 8, 1, 1, 1, 8, 128}, Loop::kScalar},
 };
 
-// A prefill kernel has a main loop for each multiple of this many tokens.
+// A prefill kernel has a main loop for each multiple of this many tokens. From 128 on, the wide one
+// has finer steps.
 constexpr int kWidthStep = 32;
+constexpr int kWideWidthStep = 16;
+
+// The wide kernel has two stages of x, three of weights, and 64 bytes of addresses to a thread.
+struct WideLayout {
+  static constexpr int kTokens = 192;
+  static constexpr int kThreads = 256;
+  static constexpr int kInputBytes = kTokens * kInputRowBytes;
+  static constexpr int kWeightBytes = kThreads / 32 * 2 * kWeightTileBytes;
+  static constexpr int kPipelineBytes = 2 * kInputBytes + 3 * kWeightBytes;
+  static constexpr int kTableBytes = 64 * kThreads;
+};
 
 // One step of one warp.
 constexpr int decode_stage_bytes(const Kernel& kernel, int tile_tokens) {
@@ -45,13 +58,18 @@ constexpr int prefill_pipeline_bytes(const Launch& launch) {
 // After the header comes the main loop's pipeline, and later the epilogue's sums.
 constexpr int shared_bytes(Loop loop, const Launch& launch, int tile_tokens) {
   if (loop == Loop::kPrefill) return header_bytes(launch) + prefill_pipeline_bytes(launch);
+  if (loop == Loop::kWidePrefill) {
+    return header_bytes(launch) + WideLayout::kPipelineBytes + WideLayout::kTableBytes;
+  }
   const Kernel& kernel = *launch.kernel;
   const int rings = launch.threads() / 32 * kernel.stages * decode_stage_bytes(kernel, tile_tokens);
   return header_bytes(launch) +
          std::max(loop == Loop::kDecode ? rings : 0, sums_bytes(launch, tile_tokens));
 }
 
-// Each takes a BlockParams. The FP8 kernels read only the tiled layout.
+constexpr Loop loop_of(const Kernel& kernel) { return kKernels.at(kernel.row).loop; }
+
+// Each takes a BlockParams. The wide kernel and those for FP8 read only the tiled layout.
 template <typename L, int kBlock>
 const void* entry(size_t row, Dtype dtype);
 const void* fp8_entry(size_t row, int block, Dtype dtype);

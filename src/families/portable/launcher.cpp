@@ -26,7 +26,10 @@ class PortableLauncher final : public Launcher {
     const Kernel& kernel = plan.kernel();
     const WorkspaceLayout layout = usual_workspace(plan, work.problem);
     const Stream stream(*work.backend, work.queue);
-    stream.run(Sequence(work, plan, layout), plan, [&](GemmStep gemm, const Launch& launch) {
+    const Sequence steps = loop_of(kernel) == Loop::kWidePrefill
+                               ? Sequence(work, plan, layout, kernel.tokens, kWideWidthStep)
+                               : Sequence(work, plan, layout);
+    stream.run(steps, plan, [&](GemmStep gemm, const Launch& launch) {
       if (kernel.quantizes()) stream.quantize(quantize_for(gemm, kernel.input, work, layout));
       stream.launch_blocks(entry_for(kernel, gemm.weights, work.problem.dtype),
                            BlockParams(gemm, kernel), launch);

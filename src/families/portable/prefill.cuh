@@ -9,8 +9,8 @@
 // across the end of a stage too, so the MMAs of a stage's last 16 columns cover its one barrier.
 // In FP8 all those counts of columns are doubled.
 //
-// The widest tile has no room for two sets of x: ptxas would move the loads down to where they are
-// needed. There each register is refilled as soon as its MMAs have been issued.
+// A tile of 128 tokens has no room for two sets of x: ptxas would move the loads down to where they
+// are needed. There each register is refilled as soon as its MMAs have been issued.
 #pragma once
 
 #include "cuda/stages/block.cuh"
