@@ -8,6 +8,7 @@ import socket
 import traceback
 
 import torch
+from anyfp4 import nn
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import utils
@@ -112,7 +113,7 @@ def log_probabilities(llm, **request):
 
 
 def our_layers(llm):
-    return {name: own.layer for name, own in modules_of(llm) if name.endswith(".anyfp4")}
+    return {name: own.layer for name, own in modules_of(llm) if isinstance(own, nn.Linear | nn.MoE)}
 
 
 def _methods(llm):

@@ -77,4 +77,38 @@ def activates_twice(self, x):
 )
 def test_only_a_plain_mlp_gives_up_its_activation(mlp, expected):
     assert mlps.take_activation(mlp.gate_up_proj) == expected
-    assert (type(mlp.act_fn) is torch.nn.Identity) == (expected is not None)
+    assert isinstance(mlp.act_fn, torch.nn.Identity) == (expected is not None)
+
+
+def whole(self, x):
+    return self.down_proj(plain(self, x))[0]
+
+
+def gated_by_its_input(self, x):
+    return whole(self, x) * self.expert_gate(x)[0].sigmoid()
+
+
+def changed_in_place(self, x):
+    y = whole(self, x)
+    y.mul_(2)
+    return y
+
+
+def told_to_do_more(self, x):
+    return self.down_proj(plain(self, x), scale=2)[0]
+
+
+def leaves_the_bias_to_its_caller(self, x):
+    return self.down_proj(plain(self, x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [whole, gated_by_its_input, changed_in_place, told_to_do_more, leaves_the_bias_to_its_caller],
+)
+def test_only_a_plain_mlp_gives_up_its_layers(forward):
+    mlp = _mlp(forward)
+    mlp.down_proj, mlp.expert_gate = torch.nn.Module(), torch.nn.Module()
+    assert mlps.take_activation(mlp.gate_up_proj) == "swiglu"
+    parts = (mlp.gate_up_proj, mlp.down_proj, "swiglu")
+    assert mlps.parts_of(mlp) == (parts if forward is whole else None)

@@ -118,6 +118,7 @@ def test_deepseek_with_latent_attention(tmp_path):
     assert {name for name, precision in layers.items() if precision != "a4"} == {
         f"model.layers.{i}.self_attn.kv_b_proj.anyfp4" for i in range(2)
     }
+    assert not any("shared" in name for name in layers)  # It has joined the routed experts.
 
 
 def test_qwen3_next(tmp_path):

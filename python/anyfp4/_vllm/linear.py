@@ -82,6 +82,13 @@ class Fp4LinearMethod(LinearMethodBase):  # type: ignore[misc]
         elif self._biased:
             raise self._stored.error(STRAY_BIAS)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its weights, on the GPU, are all that there is to the layer."""
+        stored = self._stored
+        extras = self._bias is not None or stored.options.adapted or any(self._padding)
+        return not (extras or stored.is_offloaded())
+
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._bias is not None and self._bias.isnan().any():
             raise self._stored.error("its bias is missing or NaN")

@@ -1,4 +1,4 @@
-"""vLLM's routed experts on our kernels. It adds shared experts and sums over ranks."""
+"""vLLM's routed experts on our kernels. It sums over ranks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,7 @@ from . import all_to_all, lora, routing
 from .loading import Scheme, Stored, gate_and_up
 from .options import options_for, overridden_keys, unsupported
 from .packing import Packing
+from .shared import SharedExpert
 
 
 def _activation_of(moe: Any) -> dict[str, Any] | None:
@@ -61,7 +62,9 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if activation is None:
             raise unsupported(f"the activation {self.moe.activation.value}")
         self._activation = activation
-        self._runners = get_current_vllm_config().compilation_config.static_forward_context
+        config = get_current_vllm_config()
+        self._runners = config.compilation_config.static_forward_context
+        self._compile_key = config.additional_config
         self._routing: dict[str, Any] | None = None
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -161,15 +164,33 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def _make(self, layer: Any, **options: Any) -> nn.MoE:
         parts, biased = gate_and_up(self.moe, 2 * self._width), self.moe.has_bias
         *gate, up = (self._first.weight(rows, part, biased) for part, rows in enumerate(parts))
+        down = self._down.weight(slice(None), 0, biased and self.moe.tp_rank == 0)
+        runner = self._runners[layer.layer_name]
+        takes_shared = self._can_take_shared() and up.pre_quant_scale is None
+        shared = SharedExpert.beside(runner, options, down) if takes_shared else None
+        if shared is not None:
+            options |= {"shared": shared.weights, "routed_scale": shared.routed_scale}
         experts = layers.MoE(
             gate[0] if gate else None,
             up,
-            self._down.weight(slice(None), 0, biased and self.moe.tp_rank == 0),
+            down,
             expert_map=None if all_to_all.is_used(self.moe) else layer.expert_map,
             weights_on_input=layer.apply_router_weight_on_input,
             **options,
         )
-        return nn.MoE(experts)
+        module = nn.MoE(experts)
+        if shared is not None:
+            shared.leave_to(module)
+            # That changes the graph, so vLLM mustn't take one from its cache that still has it.
+            self._compile_key.setdefault("anyfp4_shared_experts", []).append(layer.layer_name)
+        return module
+
+    def _can_take_shared(self) -> bool:
+        options = self._first.options
+        if options.adapted or options.balanced or all_to_all.is_used(self.moe):
+            return False
+        offloaded = self._first.is_offloaded() or self._down.is_offloaded()
+        return not offloaded and isinstance(self._compile_key, dict)
 
     def apply(
         self,
