@@ -8,6 +8,7 @@ set(ANYFP4_GPU_IMAGES "${ANYFP4_ALL_IMAGES}" CACHE STRING
     "The GPU code to build, oldest first; empty for a CPU-only build")
 option(ANYFP4_CUTLASS "Use CUTLASS, for the native kernels of SM100, SM103 and SM110" ON)
 option(ANYFP4_TESTS "Build the tests" OFF)
+option(ANYFP4_TIMING_TWIN "With the tests: SM120's twins keep its pace, and give wrong results" OFF)
 option(ANYFP4_FUZZ "Build the fuzzer, which needs Clang" OFF)
 option(ANYFP4_PYTHON "Build the Python extension" OFF)
 

@@ -26,6 +26,7 @@ add_executable(anyfp4_tests
   planner_test.cpp
   profile_test.cpp
   random_test.cpp
+  records_test.cpp
   routing_test.cpp
   scales_test.cpp
   schedule_test.cpp

@@ -28,6 +28,7 @@ bool takes_weights(std::string_view kernel, const Problem& problem) {
     return is(problem.first) && (!problem.is_moe() || is(problem.down));
   };
   if (has("_fp8_")) return problem.scale_span <= 11;
+  if (has("_tiled_nvfp4_") && problem.scale_span > 13) return false;
   if (has("_nvfp4_")) return all(Format::kNvfp4, 16);
   return !has("_mxfp") || (all(Format::kMxfp4, 32) && problem.scale_span <= 64);
 }

@@ -73,7 +73,7 @@ TEST(Planner, H1EveryPlanOfEveryKernelFits) {
               (name == "sm100_nvfp4_256x256" && problem.is_moe()))
             continue;
           if (!takes_batch(kernel, tokens, problem.top_k)) continue;
-          problem.layout = is_block_scaled(kernel.input) ? Layout::kBlackwell : Layout::kTiled;
+          problem.layout = traits_of(kernel).only_layout.value_or(Layout::kTiled);
           const Problem own =
               is_block_scaled(kernel.input) ? in(weight_format(kernel.input), problem) : problem;
           const bool large = name.starts_with("sm90") || name.starts_with("sm100");

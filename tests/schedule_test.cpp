@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "families/hopper_experts/job_order.h"
+#include "cuda/jobs/order.h"
 #include "plan/problem.h"
 
 namespace anyfp4::core {
@@ -47,14 +47,14 @@ TEST(Schedule, EveryJobComesOnceAndAfterItsInputs) {
   for (uint32_t index = 0; index < 3 * 4 * 4 * 4 * 9 * 16; ++index) {
     uint32_t rest = index;
     const auto draw = [&](uint32_t count) { return std::exchange(rest, rest / count) % count; };
-    hopper_experts::JobOrder order{{1 + draw(4), draw(3), draw(4)}, 1 + draw(4)};
+    jobs::JobOrder order{{1 + draw(4), draw(3), draw(4)}, 1 + draw(4)};
     for (size_t i = 0; i < 2; ++i) {
       order.lags[i] = (order.parts[i + 1] > 0 ? order.group : 0) + 2 * draw(3);
     }
     const uint32_t tiles = draw(16);
     std::set<std::array<uint32_t, 3>> seen;
     std::vector<std::array<uint32_t, 3>> finished(tiles);
-    std::array<hopper_experts::JobOrder::Run, 5> blocks{};
+    std::array<jobs::JobOrder::Run, 5> blocks{};
     for (uint32_t ticket = 0; ticket < order.jobs(tiles); ++ticket) {
       const auto [phase, tile, part] = order.place(ticket, tiles, blocks[ticket * ticket / 7 % 5]);
       ASSERT_TRUE(tile < tiles && part < order.parts.at(phase)) << index;

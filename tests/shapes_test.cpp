@@ -36,8 +36,8 @@ TEST_P(DeviceTest, SmallLayersOfEverySchedule) {
     Reference reference(spec, inputs);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
       const Kernel& kernel = layer.plan(trial.call()).kernel();
-      if (on_gpu() && traits_of(kernel).serves != Serves::kMoeOnly && !is_named(kernel, "sm100"))
-        return;
+      const bool has_own_schedule = is_named(kernel, "sm100") || is_named(kernel, "_tiled_");
+      if (on_gpu() && traits_of(kernel).serves != Serves::kMoeOnly && !has_own_schedule) return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);
     });
@@ -59,14 +59,15 @@ TEST_P(DeviceTest, ExpertsOfEveryWidth) {
     Reference reference(spec, inputs);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
       const Kernel& kernel = layer.plan(trial.call()).kernel();
-      if (on_gpu() && (kernel.tokens < 32 || is_block_scaled(kernel.input))) return;
+      const bool one_width = is_block_scaled(kernel.input) && !is_named(kernel, "_tiled_");
+      if (on_gpu() && (kernel.tokens < 32 || one_width)) return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);
     });
   }
 }
 
-// Hopper's quantizing jobs read a row in batches of two or three pieces of 256 columns.
+// Quantizing jobs read a row in batches of two or three pieces of 256 columns.
 TEST_P(DeviceTest, IntermediatesOfEveryCountOfPieces) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU quantizes nothing";
   for (const int64_t width : {96, 512, 544, 768, 928, 1056, 1536, 1568}) {

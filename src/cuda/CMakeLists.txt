@@ -1,5 +1,6 @@
 # The GPU backend, and the passes that families share.
-target_sources(anyfp4_core PRIVATE backend.cpp query.cpp staging.cpp stream.cpp tensor_map.cpp)
+target_sources(anyfp4_core PRIVATE
+  backend.cpp jobs/launch.cpp query.cpp staging.cpp stream.cpp tensor_map.cpp)
 target_link_libraries(anyfp4_core PUBLIC CUDA::cudart_static)
 set_property(SOURCE query.cpp TARGET_DIRECTORY anyfp4_core APPEND PROPERTY
   COMPILE_DEFINITIONS ANYFP4_WITH_TWINS=$<BOOL:${ANYFP4_TWIN_IMAGE}>)

@@ -1,49 +1,13 @@
 // Rounds rows of activations to NVFP4, MXFP4 or MXFP8, for Blackwell's MMAs. A thread's chunk is
 // whole blocks, so only the row's scale needs other threads.
 
-#include "cuda/ptx/block_scaled.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/stages/elements.cuh"
-#include "cuda/stages/row_chunks.cuh"
+#include "cuda/stages/scaled_blocks.cuh"
 #include "pack/block_order.h"
 
 namespace anyfp4::core {
 namespace {
-
-// Divides a block by its scale and by its row's, and returns its scale's byte.
-template <InputFormat kInput, typename T>
-__device__ uint32_t scale_block(const ChunkOf<T>& chunk, int first, float row_inverse,
-                                float (&values)[kChunkColumns]) {
-  constexpr int kBlock = block_of(kInput);
-  const float largest = chunk.template largest<kBlock>(first);
-  uint32_t byte;
-  float inverse;
-  if constexpr (kInput == InputFormat::kNvfp4) {
-    const Fp8 scale(largest * row_inverse * (1 / kLargestFp4));
-    byte = scale.__x;
-    inverse = byte != 0 ? __frcp_rn(static_cast<float>(scale)) : 0;
-  } else {
-    byte = __float_as_uint(mx_block_scale(kInput, largest)) >> 23;
-    inverse = __uint_as_float((2 * 127 - byte) << 23);
-  }
-#pragma unroll
-  for (int i = first; i < first + kBlock; ++i) {
-    values[i] = (kInput == InputFormat::kNvfp4 ? chunk[i] * row_inverse : chunk[i]) * inverse;
-  }
-  return byte;
-}
-
-template <typename Column>
-__device__ void store_fp8(uint4* to, const float (&values)[kChunkColumns], Column column_of) {
-  uint32_t words[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const auto value = [&](int byte) { return values[column_of(4 * i + byte)]; };
-    words[i] = ptx::round_to_fp8(value(0), value(1), value(2), value(3));
-  }
-  to[0] = {words[0], words[1], words[2], words[3]};
-  to[1] = {words[4], words[5], words[6], words[7]};
-}
 
 template <InputFormat kInput>
 __device__ void store_codes(uint4* to, const float (&values)[kChunkColumns], bool grouped) {
@@ -75,16 +39,12 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   const float scale = row_scale(kInput, largest, step.static_scale);
   const float inverse = __frcp_rn(scale);
   if (threadIdx.x == 0) {
-    // Rounding saturates, and FP4 has no NaN, so these have to reach the output through the scale.
-    step.scales[row] = (isfinite(largest) ? scale : largest) *
+    step.scales[row] = reported_row_scale(largest, scale) *
                        (step.weights_on_input ? step.routing.input_weight(slot) : 1);
   }
 
-  // Backwards, since the last chunk is still in registers.
-  const int stride = blockDim.x * kChunkColumns;
-  for (int column = first + threadIdx.x * kChunkColumns; column >= 0; column -= stride) {
-    if (column < first) chunk.load(step, x, column);
-    if (column >= scales_in_row * kBlock) continue;
+  for_each_chunk(step, x, chunk, first, [&](int column) {
+    if (column >= scales_in_row * kBlock) return;
     const int index = column / kBlock;
     uint8_t* scales = step.block_scales +
                       (step.grouped ? BlackwellLayout::swizzle(scales_in_row, scale_row, index)
@@ -96,7 +56,7 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
     }
     store_codes<kInput>(reinterpret_cast<uint4*>(out + column / 8 * bits_of(kInput)), values,
                         step.grouped);
-  }
+  });
 }
 
 template <typename T, InputFormat kInput>

@@ -4,6 +4,7 @@
 #include <regex>
 
 #include "base/environment.h"
+#include "base/warn.h"
 #include "cuda/runtime.h"
 
 namespace anyfp4::core {
@@ -28,6 +29,10 @@ Device as_twin(const Device& real, const std::string& wanted) {
   require(real.capability == 90, "ANYFP4_TWIN needs an sm_90 GPU, not {}", real.name);
   Device device = describe_gpu(std::stoi(match[1]), ANYFP4_ALL_IMAGES, ANYFP4_WITH_CUTLASS);
   if (match[2].matched) device = resized(device, std::stoi(match[2]));
+#ifdef ANYFP4_TIMING_TWIN
+  warn_once(
+      "this build's twins are only for timing: their block-scaled kernels give wrong results");
+#endif
   device.name += " twin";
   device.driver = real.driver;
   device.is_twin = true;

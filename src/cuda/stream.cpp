@@ -31,8 +31,12 @@ int bytes_to_quantize(InputFormat format, int threads, int blocks, const Device&
 void prepare_to_quantize(const Kernel& kernel, const Packed& weights, Dtype dtype,
                          const Backend& backend) {
   if (!kernel.quantizes()) return;
-  backend.load(quantize_entry_for(kernel.input, weights.geometry.block, dtype),
-               bytes_to_quantize(kernel.input, kQuantizeThreads, 1, backend.device()));
+  prepare_to_quantize(quantize_entry_for(kernel.input, weights.geometry.block, dtype), kernel.input,
+                      backend);
+}
+
+void prepare_to_quantize(const void* entry, InputFormat format, const Backend& backend) {
+  backend.load(entry, bytes_to_quantize(format, kQuantizeThreads, 1, backend.device()));
 }
 
 void Stream::start(const Sequence& steps) const {
@@ -48,13 +52,14 @@ void Stream::start(const Sequence& steps) const {
   }
 }
 
-void Stream::quantize(const QuantizeStep& step) const {
+void Stream::quantize(const QuantizeStep& step, const void* entry) const {
   const int to_a_row =
       std::min(round_up(ceil_div(step.columns, kChunkColumns), 32), kQuantizeThreads);
   const int rows = to_a_row == 32 ? 4 : 1;
   const int blocks = ceil_div(step.rows, rows);
-  launch(quantize_entry_for(step.format, step.block, step.dtype), step, blocks,
-         dim3(to_a_row, rows), bytes_to_quantize(step.format, to_a_row * rows, blocks, *device_));
+  if (entry == nullptr) entry = quantize_entry_for(step.format, step.block, step.dtype);
+  launch(entry, step, blocks, dim3(to_a_row, rows),
+         bytes_to_quantize(step.format, to_a_row * rows, blocks, *device_));
 }
 
 void Stream::sum(const SumStep& step) const {

@@ -35,7 +35,8 @@ class Stream : public DeviceScope {
 
   // Scaling the input and sorting, if the sequence has them.
   void start(const Sequence& steps) const;
-  void quantize(const QuantizeStep& step) const;
+  // `entry` is a family's own kernel for that, if it has one.
+  void quantize(const QuantizeStep& step, const void* entry = nullptr) const;
   void sum(const SumStep& step) const;
 
   // The whole sequence. `multiply` takes a GemmStep and its Launch.
@@ -59,5 +60,6 @@ class Stream : public DeviceScope {
 // For Launcher::prepare(). It does nothing for a kernel that takes 16 bits.
 void prepare_to_quantize(const Kernel& kernel, const Packed& weights, Dtype dtype,
                          const Backend& backend);
+void prepare_to_quantize(const void* entry, InputFormat format, const Backend& backend);
 
 }  // namespace anyfp4::core

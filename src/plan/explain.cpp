@@ -42,7 +42,7 @@ std::string why_more_bits(const Plan& plan, const Problem& problem, const Device
     Problem suited = problem;
     suited.layout = traits_of(kernel).only_layout.value_or(Layout::kTiled);
     suited.scale_span = 0;
-    if (kernel.precision() <= plan.precision() ||
+    if (kernel.precision() <= plan.precision() || traits_of(kernel).only_by_name ||
         refusal(kernel, suited, with_cutlass) != nullptr) {
       continue;
     }

@@ -27,6 +27,8 @@ struct Traits {
   // It gives a token the same bits in any batch, and the same as a device's other such kernels do.
   bool batch_invariant = false;
   bool takes_adapter = false;
+  // The planner passes it over, since a kernel that has been proven further serves the same layers.
+  bool only_by_name = false;
 };
 
 // Each refusal is the one reason, or null for none. The planner itself checks what follows from a

@@ -38,7 +38,7 @@ struct Launch {
   const Kernel* kernel = nullptr;
   int row_warps = 1;
   int k_warps = 1;
-  int k_blocks = 1;       // the blocks of a cluster, which share out K
+  int k_blocks = 1;       // that share out K
   int narrow_blocks = 0;  // the last blocks of rows, which leave some of their warps idle
   int shared_bytes = 0;
 

@@ -17,8 +17,9 @@ template <typename Predicate>
 bool any_kernel_for(Problem problem, const Device& device, Predicate wanted) {
   const Layout own = problem.layout;
   return std::any_of(all_kernels().begin(), all_kernels().end(), [&](const Kernel& kernel) {
-    problem.layout = problem.in_place ? own : traits_of(kernel).only_layout.value_or(own);
-    return wanted(kernel, device.tuning[kernel].verdict) &&
+    const Traits traits = traits_of(kernel);
+    problem.layout = problem.in_place ? own : traits.only_layout.value_or(own);
+    return !traits.only_by_name && wanted(kernel, device.tuning[kernel].verdict) &&
            refusal(kernel, problem, device) == nullptr;
   });
 }

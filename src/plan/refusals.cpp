@@ -120,6 +120,7 @@ const char* drawback(const Kernel& kernel, const Problem& problem, const Device&
   if (record.verdict == Verdict::kUntested && needs_admission(kernel)) {
     return "it awaits admission by `anyfp4 tune`";
   }
+  if (traits_of(kernel).only_by_name) return "no GPU has run it for us, so it must be asked for";
   if (const char* reason = lean_drawback(kernel, problem, device)) return reason;
   // No timing has shown that quantizing by blocks pays there.
   constexpr int kMostDecodeTokens = 16;

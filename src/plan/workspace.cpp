@@ -1,6 +1,7 @@
 #include "plan/workspace.h"
 
 #include "pack/block_order.h"
+#include "pack/record_order.h"
 #include "plan/schedule.h"
 
 namespace anyfp4::core {
@@ -17,14 +18,18 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
   };
   // Each is sized for the format that takes the most.
   if (needs.quantizes) {
-    quantized = take(larger_gemm(quantized_row_bytes, InputFormat::kFp8, 0), 1);
+    const auto row_bytes = needs.in_records ? record_row_bytes : quantized_row_bytes;
+    quantized = take(larger_gemm(row_bytes, InputFormat::kMxfp8, 0), 1);
     row_scales = take(problem.slots(), sizeof(float));
   }
   if (needs.block_scales) {
     block_scales =
         take(larger_gemm(block_scales_in_row, InputFormat::kNvfp4, needs.spare_scale_rows), 1);
   }
-  if (!problem.is_moe()) return;
+  if (!problem.is_moe()) {
+    partials = take(needs.parts_of_sums, sizeof(float));
+    return;
+  }
   tiles = take(problem.slots(), sizeof(TokenTile));
   slot_of_row = take(problem.slots(), sizeof(int));
   row_of_slot = take(problem.slots(), sizeof(int));

@@ -12,10 +12,12 @@ struct WorkspaceNeeds {
   bool fp32_rows = false;  // between the steps, and so x is always copied
   bool quantizes = false;
   bool block_scales = false;
+  bool in_records = false;  // Those scales lie among the codes.
   bool quantizes_hidden_in_place = false;
   bool bf16_partials = false;
   bool input_row_for_each_slot = false;  // for a GEMM that can't gather
   int64_t spare_scale_rows = 0;
+  int64_t parts_of_sums = 0;  // floats, for a linear layer that splits K
 };
 
 // Offsets in bytes.

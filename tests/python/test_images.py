@@ -12,6 +12,7 @@ import pytest
 from conftest import FIXTURES, LIBRARY, require_image
 
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
+TILED = "4jobs.*sm120_tiled"
 TCGEN05 = {"UTCOMMA.4X": 1, "UTCOMMA.2CTA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}
 
 
@@ -125,7 +126,8 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
         hopper = 4 * count("sm90") - 2 * count("sm90_fp8_experts")
         assert len(named("hopper_", "sm_90a")) == hopper
     if gpu_name in (120, 121):
-        assert len(named("5sm120", "sm_120f?")) == 2 * count("sm120")
+        assert len(named("5sm120", "sm_120f?")) == 2 * (count("sm120") - count("sm120_tiled"))
+        assert len(named(TILED, "sm_120f?")) == count("sm120_tiled")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +142,16 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
                 "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X": 6,
                 "OMMA.SF.16864.F32.E2M1.E2M1.E8": 6,
                 "QMMA.SF.16832.F32.E2M1.E4M3.E8": 6,
+            },
+        ),
+        (
+            "sm_120f",
+            "sm_120f?",
+            TILED,
+            {
+                "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X": 2,
+                "OMMA.SF.16864.F32.E2M1.E2M1.E8": 1,
+                "QMMA.SF.16832.F32.E2M1.E4M3.E8": 1,
             },
         ),
         ("sm_100f", "sm_100f?", "cutlass", TCGEN05),
@@ -165,7 +177,7 @@ def test_h4_fp4_is_rounded_by_the_instruction(disassemble, image):
 
 
 def test_h4_no_native_kernel_is_compiled_for_another_gpu():
-    images = {function.image.removesuffix("f") for function in named("5sm120")}
+    images = {function.image.rstrip("af") for function in named("sm120")}
     assert images <= {"sm_120", "sm_90"}  # The second has the twins.
     assert {function.image.removesuffix("f") for function in named("cutlass")} <= {
         "sm_100",
@@ -175,10 +187,10 @@ def test_h4_no_native_kernel_is_compiled_for_another_gpu():
 
 def test_no_main_loop_spills(disassemble):
     assert not [function for function in named("cutlass") if function.stack_bytes > 0]
-    gemms = set(named("8portable|8per_slot|hopper_|5sm120"))
+    gemms = set(named("8portable|8per_slot|hopper_|sm120"))
     # Only tests run the twins, whose MMAs are emulated. Older GPUs read Blackwell's layout only for
     # weights in place.
-    gemms -= set(named("5sm120", "sm_90"))
+    gemms -= set(named("sm120", "sm_90a?"))
     gemms -= set(named("BlackwellLayout", r"sm_\d\d"))
     if not gemms:
         pytest.skip("this build has no GPU code")

@@ -1,8 +1,11 @@
 // Blackwell's FP4 instructions. Compiled for SM90, each is replaced by its *twin*, which computes
 // the same slowly, so that all the code around it can be tested on an H100. No other target
 // compiles, so no kernel that uses them can have an empty body.
+//
+// A *timing twin* instead has instructions that take about as long, and gives wrong results.
 #pragma once
 
+#include "cuda/ptx/math.cuh"
 #include "cuda/twin.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900 && __CUDA_ARCH_FAMILY_SPECIFIC__ < 1000
@@ -14,7 +17,9 @@ namespace anyfp4::core::ptx {
 // Eight E2M1 codes, the first lowest.
 __device__ inline uint32_t round_to_fp4(const float (&v)[8]) {
   uint32_t codes = 0;
-#if __CUDA_ARCH__ == 900
+#if __CUDA_ARCH__ == 900 && defined(ANYFP4_TIMING_TWIN)
+  codes = round_to_fp8(v[0], v[1], v[2], v[3]) ^ round_to_fp8(v[4], v[5], v[6], v[7]);
+#elif __CUDA_ARCH__ == 900
   for (int i = 0; i < 8; ++i) codes |= e2m1_code(v[i]) << 4 * i;
 #else
   // The instruction puts its first operand in the high nibble.
@@ -28,6 +33,16 @@ __device__ inline uint32_t round_to_fp4(const float (&v)[8]) {
   return codes;
 }
 
+// Beside FP8, each weight takes bits 5 to 2 of a byte. Masking gives a word's even nibbles and its
+// odd ones, and x was quantized in that order.
+__device__ inline void widen_codes(uint32_t upper, uint32_t lower, uint32_t (&a)[4]) {
+  constexpr uint32_t kCodes = 0x3C3C3C3C;
+  a[0] = upper << 2 & kCodes;
+  a[1] = lower << 2 & kCodes;
+  a[2] = upper >> 2 & kCodes;
+  a[3] = lower >> 2 & kCodes;
+}
+
 // Not inlined, since a main loop has up to 128 of them.
 template <InputFormat kInput>
 __device__ __noinline__ std::array<float, 4> call_twin_mma(std::array<float, 4> sums,
@@ -37,12 +52,18 @@ __device__ __noinline__ std::array<float, 4> call_twin_mma(std::array<float, 4> 
   });
 }
 
-// SM120 only; sm120/twin.h says what each lane holds. The selectors, which could pick other bytes
+// SM120 only; cuda/twin.h says what each lane holds. The selectors, which could pick other bytes
 // and lanes for the scales, stay zero: that is the one setting that CuTe confirms.
 template <InputFormat kInput>
 __device__ inline void scaled_mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t a_scales,
                                   uint32_t b0, uint32_t b1, uint32_t b_scales) {
-#if __CUDA_ARCH__ == 900
+#if __CUDA_ARCH__ == 900 && defined(ANYFP4_TIMING_TWIN)
+  // Three of these take an SM about the same four cycles. In one the scales stand in for x, so that
+  // their loads stay.
+  mma<Bf16>(sums, a, b0, b1);
+  mma<Bf16>(sums, a, a_scales, b_scales);
+  mma<Bf16>(sums, a, b0, b1);
+#elif __CUDA_ARCH__ == 900
   const std::array<float, 4> result = call_twin_mma<kInput>(
       {sums[0], sums[1], sums[2], sums[3]}, {a[0], a[1], a[2], a[3], b0, b1, a_scales, b_scales});
   for (int i = 0; i < 4; ++i) sums[i] = result[i];

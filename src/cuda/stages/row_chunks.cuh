@@ -75,4 +75,16 @@ __device__ inline float scan_row(const QuantizeStep& step, const T* x, ChunkOf<T
   return __uint_as_float(bits);
 }
 
+// After scan_row(), loads each of the thread's chunks and calls visit(its first column). It goes
+// backwards, since the last is still in registers.
+template <typename T, typename Visitor>
+__device__ __forceinline__ void for_each_chunk(const QuantizeStep& step, const T* x,
+                                               ChunkOf<T>& chunk, int first, Visitor visit) {
+  const int stride = blockDim.x * kChunkColumns;
+  for (int column = first + threadIdx.x * kChunkColumns; column >= 0; column -= stride) {
+    if (column < first) chunk.load(step, x, column);
+    visit(column);
+  }
+}
+
 }  // namespace anyfp4::core

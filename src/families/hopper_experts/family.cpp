@@ -1,8 +1,8 @@
 #include "plan/family.h"
 
-#include "families/hopper_experts/launches.h"
+#include "cuda/jobs/planning.h"
+#include "families/hopper_experts/kernels.h"
 #include "plan/cost.h"
-#include "plan/workspace.h"
 
 namespace anyfp4::core::hopper_experts {
 namespace {
@@ -34,8 +34,8 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
                         const Device& device) {
   const Kernel& kernel = *launch.kernel;
   const double decode_ns = kernel.is_fp8() ? kFp8DecodeNs : k16BitDecodeNs;
-  const double multiple = token_multiple(kernel);
-  const double width = std::max(multiple, (load.slots + load.experts * multiple / 2) / load.tiles);
+  const jobs::Design design = design_of(kernel);
+  const double width = mean_width(design, load);
   const double step_ns = overlapped(decode_ns + kDecodeNsPerToken * width, kMmaNsPerToken * width);
   const auto steps = static_cast<double>(ceil_div(shape.columns, step_columns(kernel)));
   const auto row_blocks = static_cast<double>(ceil_div(shape.rows, launch.rows()));
@@ -47,7 +47,7 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
   const double busy_us = job_us * std::max(jobs / device.sm_count, 1.0);
 
   const double share =
-      stage_steps(kernel) * step_columns(kernel) > 64 ? kShareOfMemoryRate : kShareInShortRuns;
+      design.stage_steps * design.step_columns > 64 ? kShareOfMemoryRate : kShareInShortRuns;
   const double memory_us =
       load.experts * static_cast<double>(shape.stored_bytes()) / (share * device.bytes_per_us);
   return kLaunchUs + kTailJobs * job_us + overlapped(busy_us, memory_us);
@@ -87,7 +87,7 @@ class HopperExpertsFamily final : public Family {
     return estimate_passes_us(plan, problem, device, estimate_gemm_us) +
            estimate_quantize_us(kernel, problem.first, plan.load, device) +
            estimate_quantize_us(kernel, problem.down, plan.load.of_down(), device) *
-               (runs_in_one_launch(kernel, problem) ? kShareOfQuantizing : 1.0);
+               (runs_in_one_launch(design_of(kernel), problem) ? kShareOfQuantizing : 1.0);
   }
 
   size_t workspace_bytes(const Problem& problem, const Device&) const override {
@@ -96,7 +96,7 @@ class HopperExpertsFamily final : public Family {
 
   size_t used_workspace_bytes(const Plan& plan, const Problem& problem,
                               const Device&) const override {
-    return workspace_of(plan, problem).bytes;
+    return workspace_of(design_of(plan.kernel()), plan, problem).bytes;
   }
 };
 

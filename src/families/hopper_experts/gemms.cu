@@ -1,7 +1,8 @@
 // The build compiles this file once for each block size, for sm_90a alone.
 
 #include "cuda/entries.cuh"
-#include "families/hopper_experts/kernel.cuh"
+#include "cuda/jobs/kernel.cuh"
+#include "families/hopper_experts/consumer.cuh"
 
 namespace anyfp4::core::hopper_experts {
 namespace {
@@ -10,7 +11,8 @@ template <int kBlock>
 struct Kernels {
   template <typename T, int kIndex>
   static auto at() {
-    return kernel<std::conditional_t<kKernels[kIndex].is_fp8(), Fp8, T>, kBlock, kIndex>;
+    using In = std::conditional_t<kKernels[kIndex].is_fp8(), Fp8, T>;
+    return jobs::kernel<Consumer<In, kBlock, kIndex>>;
   }
 };
 

@@ -1,9 +1,10 @@
-// Hopper's kernels for MoE layers. Each takes all of a block's shared memory; see shared.cuh.
+// Hopper's kernels for MoE layers. Each is cuda/jobs/kernel.cuh with all of a block's shared
+// memory.
 #pragma once
 
 #include <array>
 
-#include "cuda/tiles.h"
+#include "cuda/jobs/design.h"
 
 namespace anyfp4::core::hopper_experts {
 
@@ -17,20 +18,22 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_fp8_experts_128x288", 288, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
 };
 
-// A job's MMAs are as wide as the next multiple of this many tokens.
-constexpr int token_multiple(const Kernel& kernel) { return kernel.tokens > 192 ? 16 : 8; }
-
-// Two steps to a stage halve the barriers, and memory is read 10% faster in their longer runs. Wide
-// tiles have no room for that, and a step of FP8 is already as long.
-constexpr int stage_steps(const Kernel& kernel) {
-  return !kernel.is_fp8() && kernel.tokens <= 80 ? 2 : 1;
+constexpr jobs::Design design_of(const Kernel& kernel) {
+  return {.kernel = kernel,
+          .shared_bytes = kLargeSharedBytes,
+          .step_columns = step_columns(kernel),
+          .step_bytes = kInputRowBytes,
+          // Two steps to a stage halve the barriers, and memory is read 10% faster in their longer
+          // runs. Wide tiles have no room for that, and a step of FP8 is already as long.
+          .stage_steps = !kernel.is_fp8() && kernel.tokens <= 80 ? 2 : 1,
+          .token_multiple = kernel.tokens > 192 ? 16 : 8,
+          // With K as short as 512, the stages of three jobs can be in the ring at once.
+          .open_jobs = 4,
+          .slice_lines = kernel.tokens % 32 == 0 ? 32 : 16,
+          .serves_linear = false};
 }
 
-// How much of the intermediate a stage holds for quantizing: it takes the place of the inputs or of
-// the weights, whichever has more room in either format.
-constexpr int kLeastFp8StripBytes = 2 * TiledLayout::tile_bytes(32);
-constexpr int stage_bytes_to_quantize(const Kernel& kernel) {
-  return std::max(kernel.tokens * kInputRowBytes, kernel.row_warps * kLeastFp8StripBytes);
-}
+template <int kBlock>
+const void* entry(size_t row, Dtype dtype);
 
 }  // namespace anyfp4::core::hopper_experts

@@ -1,51 +1,20 @@
 // How a consumer warp rounds a row of the intermediate to FP8, as cuda/quantize.cu would.
-//
-// A row's scale needs all of its up jobs, so this is a job of its own between the GEMMs. Its rows
-// come from L2 through the ring, while the job before is still being multiplied.
 #pragma once
 
-#include "cuda/ptx/memory.cuh"
-#include "families/hopper_experts/params.h"
+#include "cuda/jobs/params.h"
+#include "cuda/jobs/row_pieces.cuh"
 #include "format/fp8.h"
 
 namespace anyfp4::core::hopper_experts {
-
-// A warp reads a row in pieces of two groups. With so few warps, only the pieces of a batch hide
-// each other's latency, so a batch has no branches, and pieces past the row's end are zeros.
-constexpr uint32_t kPieceBytes = 4 * kFp8GroupColumns;
-
-__device__ inline int pieces_to_a_batch(uint32_t row_bytes) {
-  const uint32_t pieces = ceil_div(row_bytes, kPieceBytes);
-  return pieces <= 2 || pieces == 4 ? 2 : 3;
-}
-
-template <typename T, int kBatch>
-__device__ inline float largest_in_row(uint32_t row, uint32_t bytes, uint32_t zeros) {
-  const auto larger = [](uint32_t a, uint32_t b) {
-    return __hmax2_nan(__habs2(ptx::as_pair<T>(a)), __habs2(ptx::as_pair<T>(b)));
-  };
-  ptx::Pair<T> pair = ptx::as_pair<T>(0);
-#pragma unroll 1
-  for (uint32_t first = 0; first < bytes; first += kBatch * kPieceBytes) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const uint32_t at = first + i * kPieceBytes + 16 * threadIdx.x;
-      const auto piece = ptx::load_shared<uint4>(at < bytes ? row + at : zeros);
-      pair = __hmax2_nan(pair, __hmax2_nan(larger(piece.x, piece.y), larger(piece.z, piece.w)));
-    }
-  }
-  const float own = __hmax_nan(pair.x, pair.y);
-  // Magnitudes are ordered as their bits are.
-  return __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(own)));
-}
 
 // A group is 16 runs of 8 columns, and ldmatrix gives each lane one word of it in the order of
 // pack/fp8_order.h. For blocks of 32 that is a column of four runs, so it transposes. For blocks of
 // 16 it is a pair of columns from two runs.
 template <typename T, int kBlock, int kBatch>
-__device__ inline void quantize_row(const Quantizing& step, uint32_t index, uint32_t row,
-                                    uint32_t zeros) {
-  const float largest = largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
+__device__ inline void round_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
+                                 uint32_t zeros) {
+  using jobs::kPieceBytes;
+  const float largest = jobs::largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
   const float scale = fp8_scale(largest, step.static_scale);
   // Any other scale is a power of two.
   const float inverse = scale == step.static_scale

@@ -16,16 +16,6 @@
 
 namespace anyfp4::core::sm120 {
 
-// Beside FP8, each weight takes bits 5 to 2 of a byte. Masking gives a word's even columns and its
-// odd ones, and x was quantized in that order.
-__device__ inline void widen_codes(uint32_t upper, uint32_t lower, uint32_t (&a)[4]) {
-  constexpr uint32_t kCodes = 0x3C3C3C3C;
-  a[0] = upper << 2 & kCodes;
-  a[1] = lower << 2 & kCodes;
-  a[2] = upper >> 2 & kCodes;
-  a[3] = lower >> 2 & kCodes;
-}
-
 template <typename T, int kIndex>
 __global__ void __maxnreg__(kKernels[kIndex].registers)
     gemm(const __grid_constant__ Params params) {
@@ -81,7 +71,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
         if (mma % kMmasToAHalf == 0) weights.read_codes(stage, s, mma / kMmasToAHalf, words[s]);
-        widen_codes(words[s][mma % 2 * 2], words[s][mma % 2 * 2 + 1], widened[s]);
+        ptx::widen_codes(words[s][mma % 2 * 2], words[s][mma % 2 * 2 + 1], widened[s]);
         a_scales[s] = weights.read_scales(stage, s, mma);
       }
       const auto& a = kKernel.input == InputFormat::kMxfp8 ? widened : words;

@@ -5,17 +5,29 @@
 // widths in one kernel, ptxas runs every MMA alone if any is still in flight at the end of a loop.
 #pragma once
 
+#include "cuda/jobs/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/operands.cuh"
-#include "families/hopper_experts/shared.cuh"
+#include "families/hopper_experts/kernels.h"
+#include "families/hopper_experts/quantize.cuh"
 
 namespace anyfp4::core::hopper_experts {
 
-template <typename In, int kBlock, int kIndex>
-class MainLoop {
-  using Memory = Shared<kBlock, kIndex>;
+template <int kScaleBlock, int kIndex>
+struct ConfigOf {
+  static constexpr jobs::Design kDesign = design_of(kKernels[kIndex]);
+  static constexpr int kBlock = kScaleBlock;
+
+  __device__ static float sums_factor(ScaleCode code) {
+    return kDesign.kernel.is_fp8() ? fp8_sums_factor(code) : core::sums_factor(code);
+  }
+};
+
+template <typename T, int kBlock, int kIndex>
+class Consumer {
+  using Memory = jobs::Shared<ConfigOf<kBlock, kIndex>>;
   static constexpr Kernel kKernel = kKernels[kIndex];
-  static constexpr int kMultiple = token_multiple(kKernel);
+  static constexpr int kMultiple = Memory::kDesign.token_multiple;
   // The next stage's weights, while the MMAs run. In FP8 that is slower.
   static constexpr bool kReadsAhead = !kKernel.is_fp8();
   // MMAs to decode before any is issued. One other warpgroup can't fill a whole step's gap.
@@ -23,34 +35,34 @@ class MainLoop {
   using Sums = float[kKernel.tokens / 8][4];
 
  public:
-  __device__ MainLoop(const Memory& shared, int warp, ScaleCode code)
+  using Config = ConfigOf<kBlock, kIndex>;
+  using In = T;
+  static constexpr int kMostPieces = 3;
+
+  __device__ static void prepare(Memory& shared, const jobs::Params& params, int thread) {
+    if (kKernel.is_fp8() && thread < 256) {
+      shared.rest.table[thread] = fp8_magnitudes(params.gemms[0].step.weights.scale_code, thread);
+    }
+  }
+
+  __device__ Consumer(const Memory& shared, int warp, ScaleCode code)
       : weights_(ptx::shared_address(shared.weights[0][warp]),
                  ptx::shared_address(shared.rest.table), code),
         ring_(shared.stage_ring()),
-        inputs_(uniform(ptx::operand_address(ptx::shared_address(shared.inputs)))) {}
+        inputs_(jobs::uniform(ptx::operand_address(ptx::shared_address(shared.inputs)))) {}
 
-  __device__ __forceinline__ void multiply(int steps, int tokens, Sums& sums) {
+  __device__ __forceinline__ void multiply(int steps, int tokens, Sums (&sums)[1]) {
     with_constant<kMultiple, kKernel.tokens, kMultiple>(
-        tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums); });
+        tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums[0]); });
   }
 
-  // For a warpgroup with no rows. If it ran ahead, it would take a barrier's old phase for a new
-  // one.
-  __device__ void skip(int steps) {
-    for_each_stage(ceil_div(steps, Memory::kSteps), [](uint32_t /*stage*/) {});
+  template <typename Row, int kPieces>
+  __device__ static void quantize_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
+                                      uint32_t zeros) {
+    round_row<Row, kBlock, kPieces>(step, index, row, zeros);
   }
 
-  // Calls visit(stage) for each of a job's stages, and then releases it.
-  template <typename Visitor>
-  __device__ __forceinline__ void for_each_stage(int stages, Visitor visit) {
-#pragma unroll 1
-    for (; stages > 0; --stages, ring_.advance()) {
-      ring_.wait_until_full();
-      visit(ring_.stage());
-      __syncwarp();
-      if (ptx::elect()) ptx::arrive(ring_.empty(), 1);
-    }
-  }
+  __device__ auto& ring() { return ring_; }
 
  private:
   __device__ __forceinline__ void read_first_step() {

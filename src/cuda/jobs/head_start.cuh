@@ -2,14 +2,14 @@
 // expert with a token had one tile, and sends for the start of those weights.
 #pragma once
 
+#include "cuda/jobs/params.h"
 #include "cuda/ptx/memory.cuh"
-#include "families/hopper_experts/params.h"
 
-namespace anyfp4::core::hopper_experts {
+namespace anyfp4::core::jobs {
 
 // For a whole block. `busy` is 32 words of zeros. The ids are older than the sort.
 __device__ inline void prefetch_first_job(const Params& params, uint32_t* busy, int thread) {
-  const ExpertsGemm& gemm = params.gemms[0];
+  const JobGemm& gemm = params.gemms[0];
   const GemmStep& step = gemm.step;
   if (params.finds_experts) {
 #pragma unroll 2
@@ -32,12 +32,12 @@ __device__ inline void prefetch_first_job(const Params& params, uint32_t* busy, 
     expert = 32 * word + __ffs(__ballot_sync(~0U, is_it)) - 1;
   }
   const Packed& weights = step.weights;
-  const int row = gemm.first_warpgroup(row_block) * kWarpgroupRows + thread * kStripRows;
-  const int end = min(gemm.first_warpgroup(row_block + 1) * kWarpgroupRows, weights.geometry.rows);
+  const int row = gemm.first_slab(row_block) * kSlabRows + thread * kStripRows;
+  const int end = min(gemm.first_slab(row_block + 1) * kSlabRows, weights.geometry.rows);
   if (expert >= step.routing.experts || row >= end) return;
   ptx::prefetch_bytes(
       weights.expert_data(expert) + TiledLayout::tile_offset(weights.geometry, row, 0),
       params.head_bytes);
 }
 
-}  // namespace anyfp4::core::hopper_experts
+}  // namespace anyfp4::core::jobs

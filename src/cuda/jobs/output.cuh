@@ -4,48 +4,85 @@
 // loads are issued a slice early.
 #pragma once
 
+#include "cuda/jobs/shared.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/elements.cuh"
-#include "families/hopper_experts/shared.cuh"
 
-namespace anyfp4::core::hopper_experts {
+namespace anyfp4::core::jobs {
 
-template <typename In, int kBlock, int kIndex>
+template <typename In, typename Config>
 class Output {
-  using Memory = Shared<kBlock, kIndex>;
-  static constexpr Kernel kKernel = kKernels[kIndex];
+  using Memory = Shared<Config>;
+  static constexpr Design kDesign = Config::kDesign;
+  static constexpr Kernel kKernel = kDesign.kernel;
   static constexpr int kEights = kKernel.tokens / 8;
   using Sums = float[kEights][4];
 
  public:
-  __device__ Output(Memory& shared, int warp)
-      : warp_(warp), buffers_(ptx::shared_address(shared.rest.outputs[warp / 4])) {}
+  __device__ Output(const Params& params, Memory& shared, int warp)
+      : params_(params),
+        warp_(warp),
+        buffers_(ptx::shared_address(shared.rest.outputs[warp / 4])) {}
 
-  __device__ __forceinline__ void finish(const ExpertsGemm& gemm, const Job<kIndex>& job,
-                                         int tokens, const Sums& sums) {
+  // A second strip's sums move to the first one's registers, which spares a copy of all the code.
+  __device__ __forceinline__ void finish(const Job<Config>& job, int tokens,
+                                         Sums (&sums)[kKernel.strips]) {
+    static_assert(kKernel.strips <= 2);
+    const JobGemm& gemm = job.gemm(params_);
+    strip_ = warp_;
+    if constexpr (kKernel.strips == 1) {
+      finish_slab(gemm, job, tokens, sums[0]);
+    } else {
+      const int strips = 4 * uniform(job.slabs);
+#pragma unroll 1
+      do {
+        finish_slab(gemm, job, tokens, sums[0]);
+#pragma unroll
+        for (int i = 0; i < 4 * kEights; ++i) sums[0][i / 4][i % 4] = sums[1][i / 4][i % 4];
+      } while ((strip_ += kKernel.row_warps) < strips);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void finish_slab(const JobGemm& gemm, const Job<Config>& job,
+                                              int tokens, Sums& sums) {
     const GemmStep& step = gemm.step;
-    if (step.stage == Stage::kExpertsUp) {
-      // FP8 kernels have no other use for the dtype, so one serves both.
-      if (kKernel.is_fp8() ? gemm.dtype == Dtype::kBf16 : kIsBf16<In>) {
-        finish_up<Bf16>(step, job, tokens, sums);
+    // A kernel that quantizes has no other use for the dtype, so one serves both.
+    const auto is_bf16 = [&] {
+      return kKernel.quantizes() ? gemm.dtype == Dtype::kBf16 : kIsBf16<In>;
+    };
+    const bool ends_layer =
+        kDesign.serves_linear && step.stage == Stage::kLinear && params_.k_parts == 1;
+    const auto as_it_is = [](float y, float /*unused*/, int /*half*/) { return y; };
+    if (ends_layer && params_.ragged) {
+      store_singly(gemm, job, tokens, sums);
+    } else if (ends_layer ? step.activates : step.stage == Stage::kExpertsUp) {
+      if (is_bf16()) {
+        activate<Bf16>(step, job, tokens, sums);
       } else {
-        finish_up<Fp16>(step, job, tokens, sums);
+        activate<Fp16>(step, job, tokens, sums);
       }
-    } else if (!std::is_same_v<In, Fp16> && step.partials == Partials::kBf16) {
-      store_16_bits<Bf16, false>(step, job, tokens, sums,
-                                 [](float y, float /*unused*/, int /*half*/) { return y; });
+    } else if (ends_layer ? is_bf16()
+                          : !std::is_same_v<In, Fp16> && step.partials == Partials::kBf16) {
+      store_16_bits<Bf16, false>(step, job, tokens, sums, as_it_is);
+    } else if (ends_layer) {
+      store_16_bits<Fp16, false>(step, job, tokens, sums, as_it_is);
     } else {
       store_fp32(step, job, tokens, sums);
     }
   }
 
- private:
+  // An MoE's rows have no gaps between them.
+  __device__ static uint32_t stride_of(const GemmStep& step) {
+    return kDesign.serves_linear ? step.out_stride : step.outputs;
+  }
+
   // A thread's rows g and g + 8.
   class Rows {
    public:
-    __device__ Rows(const Job<kIndex>& job, int warp) : job_(job) {
-      const int row = warp * kStripRows + threadIdx.x / 4;
+    __device__ Rows(const Job<Config>& job, int strip) : job_(job) {
+      const int row = strip * kStripRows + threadIdx.x / 4;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         scales_[half] = job.row_scales[row + 8 * half];
@@ -68,21 +105,22 @@ class Output {
     }
 
    private:
-    const Job<kIndex>& job_;
+    const Job<Config>& job_;
     float scales_[2];
     float bias_[2];
   };
 
   // Straight from the registers: rows g and g + 8 side by side fill whole sectors.
-  __device__ __forceinline__ void store_fp32(const GemmStep& step, const Job<kIndex>& job,
+  __device__ __forceinline__ void store_fp32(const GemmStep& step, const Job<Config>& job,
                                              int tokens, const Sums& sums) const {
-    const int column = job.first_row + warp_ * kStripRows + threadIdx.x / 4 * 2;
+    const int column = job.first_row + strip_ * kStripRows + threadIdx.x / 4 * 2;
     const int own = threadIdx.x % 4 * 2;
-    const auto stride = static_cast<uint32_t>(step.outputs);
-    float* out =
-        ptx::opaque(static_cast<float*>(step.out) + int64_t{job.first + own} * stride + column);
+    const uint32_t stride = stride_of(step);
+    const int earlier_parts = kDesign.serves_linear ? job.k_part * step.outputs : 0;
+    float* out = ptx::opaque(static_cast<float*>(step.out) + int64_t{job.first + own} * stride +
+                             (earlier_parts + column));
     const int room = column < step.outputs ? tokens - own : 0;
-    const Rows rows(job, warp_);
+    const Rows rows(job, strip_);
 #pragma unroll
     for (int eight = 0; eight < kEights; ++eight) {
       if (eight % 4 == 0 && 8 * eight >= tokens) break;
@@ -95,6 +133,37 @@ class Output {
     }
   }
 
+  // For an output of any width and alignment. That is rare, so it gets the least code: the sums
+  // move down, eight tokens at a time, to the registers that the loop reads.
+  __device__ __forceinline__ void store_singly(const JobGemm& gemm, const Job<Config>& job,
+                                               int tokens, Sums& sums) const {
+    const GemmStep& step = gemm.step;
+    const bool gated = step.gated();
+    const int column = (job.first_row + strip_ * kStripRows) / (gated ? 2 : 1) + threadIdx.x / 4;
+    const Rows rows(job, strip_);
+#pragma unroll 1
+    for (int eight = 0; 8 * eight < tokens; ++eight) {
+      Quad y = rows(sums[0], rows.factors(eight));
+#pragma unroll
+      for (int i = 4; i < 4 * kEights; ++i) sums[i / 4 - 1][i % 4] = sums[i / 4][i % 4];
+      if (step.activates) {
+        step.activation.visit([&](auto function) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) y[i] = function(y[i], gated ? y[i | 2] : y[i]);
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = 8 * eight + threadIdx.x % 4 * 2 + i % 2;
+        const int own = column + i / 2 * 8;
+        if (token >= tokens || own >= step.outputs || (gated && i >= 2)) continue;
+        static_cast<uint16_t*>(step.out)[(job.first + token) * step.out_stride + own] =
+            gemm.dtype == Dtype::kBf16 ? ptx::round_pair<Bf16>(y[i], 0)
+                                       : ptx::round_pair<Fp16>(y[i], 0);
+      }
+    }
+  }
+
   // A warp has only 16 or 32 bytes of a token's row, so the warpgroup transposes in shared memory.
   // With two buffers in turn, one barrier to a slice is enough.
   //
@@ -102,9 +171,9 @@ class Output {
   // or, after a gate, two that are 16 apart. `finish` takes a value of one of the thread's rows,
   // the one of its other row, and which of the two is first.
   template <typename Out, bool kGated, typename Finish>
-  __device__ __forceinline__ void store_16_bits(const GemmStep& step, const Job<kIndex>& job,
+  __device__ __forceinline__ void store_16_bits(const GemmStep& step, const Job<Config>& job,
                                                 int tokens, const Sums& sums, Finish finish) {
-    constexpr int kSheets = Memory::kSliceLines / 16;
+    constexpr int kSheets = kDesign.slice_lines / 16;
     constexpr int kSheetTokens = kGated ? 32 : 16;
     constexpr int kSlice = kSheets * kSheetTokens;
     const uint32_t lane = threadIdx.x;
@@ -115,14 +184,14 @@ class Output {
     const int line = warp_ % 4 * 4 + lane / 8;
     const uint32_t read_at = buffers_ + line * 128 + (lane ^ line) % 8 * 16;
     const int own = kGated ? line + lane / 4 % 2 * 16 : line;
-    const int first_row = job.first_row + warp_ / 4 * kWarpgroupRows;
+    const int first_row = job.first_row + strip_ / 4 * kSlabRows;
     const int column = kGated ? first_row / 2 + lane % 4 * 8 : first_row + lane % 8 * 8;
     const int room = column < step.outputs ? tokens - own : 0;
-    const auto stride = static_cast<uint32_t>(step.outputs);
+    const uint32_t stride = stride_of(step);
     auto* out =
         ptx::opaque(static_cast<Out*>(step.out) + int64_t{job.first + own} * stride + column);
 
-    const Rows rows(job, warp_);
+    const Rows rows(job, strip_);
     constexpr int kAhead = 4;
     float2 factors[kAhead];
 #pragma unroll
@@ -156,7 +225,7 @@ class Output {
 #pragma unroll
     for (int first = 0; first < kKernel.tokens; first += kSlice) {
       if (first > 0 && first >= tokens) break;
-      turn_ ^= Memory::kSliceLines * 128;
+      turn_ ^= kDesign.slice_lines * 128;
 #pragma unroll
       for (int i = 0; i < kSheets; ++i) {
         if (i > 0 && kGated && first + i * kSheetTokens >= tokens) break;
@@ -173,11 +242,11 @@ class Output {
   }
 
   template <typename Out>
-  __device__ __forceinline__ void finish_up(const GemmStep& step, const Job<kIndex>& job,
-                                            int tokens, const Sums& sums) {
+  __device__ __forceinline__ void activate(const GemmStep& step, const Job<Config>& job, int tokens,
+                                           const Sums& sums) {
     const bool gated = step.gated();
     float out_scales[2] = {1, 1};
-    if (const int strip = job.first_row + warp_ * kStripRows;
+    if (const int strip = job.first_row + strip_ * kStripRows;
         step.out_scale != nullptr && strip < step.rows()) {
       const float* scales = step.out_scale + int64_t{job.expert} * step.outputs +
                             (gated ? strip / 2 : strip) + threadIdx.x / 4;
@@ -185,18 +254,20 @@ class Output {
       if (!gated) out_scales[1] = scales[8];
     }
     const Activation activation = step.activation;
-    activation.visit([&]<typename Function>(Function activate) {
+    activation.visit([&]<typename Function>(Function function) {
       // ReLU^2 alone has no gate, and no constants.
       constexpr bool kGated = !std::is_empty_v<Function>;
       store_16_bits<Out, kGated>(step, job, tokens, sums, [&](float own, float other, int half) {
-        return activate(own, kGated ? other : own) * out_scales[half];
+        return function(own, kGated ? other : own) * out_scales[half];
       });
     });
   }
 
+  const Params& params_;
   const int warp_;
   const uint32_t buffers_;
+  int strip_ = 0;  // of the job's, that is being finished
   uint32_t turn_ = 0;
 };
 
-}  // namespace anyfp4::core::hopper_experts
+}  // namespace anyfp4::core::jobs

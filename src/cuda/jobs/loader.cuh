@@ -1,22 +1,28 @@
 // The three warps that keep a block's ring full.
 //
-// TMA brings the weights, but it can't gather, so the tokens' rows come by cp.async,
-// swizzled as it would have. Beside busy tensor cores a warp issues only about one instruction in
-// ten cycles, so a copy is just one: its addresses are ready, and the offsets are constants.
+// TMA brings the weights, but it can't gather, so the tokens' rows come by cp.async. Steps of 128
+// bytes are swizzled as it would have. Beside busy tensor cores a warp issues only about one
+// instruction in ten cycles, so a copy is just one: its addresses are ready, and the offsets are
+// constants.
 #pragma once
 
+#include "cuda/jobs/shared.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "families/hopper_experts/shared.cuh"
 
-namespace anyfp4::core::hopper_experts {
+namespace anyfp4::core::jobs {
 
-template <int kBlock, int kIndex>
+template <typename Config>
 class Loader {
-  using Memory = Shared<kBlock, kIndex>;
-  static constexpr Kernel kKernel = kKernels[kIndex];
-  static constexpr int kPassTokens = kLoaderThreads / 8;
+  using Memory = Shared<Config>;
+  static constexpr Design kDesign = Config::kDesign;
+  static constexpr Kernel kKernel = kDesign.kernel;
+  static constexpr int kStepBytes = kDesign.step_bytes;
+  static constexpr int kPieces = kStepBytes / 16;
+  static constexpr bool kSwizzled = kPieces == 8;
+  static constexpr int kPassTokens = kLoaderThreads / kPieces;
   static constexpr int kRoundStages = 4 / Memory::kSteps;  // between updates of the addresses
-  static constexpr int kStageBytes = Memory::kSteps * kInputRowBytes;  // of a row of x
+  static constexpr int kStageBytes = Memory::kSteps * kStepBytes;  // of a row of x
+  static_assert(Memory::kSteps == 1 || !kDesign.serves_linear);
 
  public:
   __device__ Loader(const Params& params, Memory& shared, int warp)
@@ -26,7 +32,7 @@ class Loader {
     constexpr int kStep = 2 * kPassTokens;
     for (auto jobs = shared_.job_ring();; jobs.advance()) {
       jobs.wait_until_full();
-      const Job<kIndex>& job = shared_.rest.jobs[jobs.stage()];
+      const Job<Config>& job = shared_.rest.jobs[jobs.stage()];
       const int tokens = uniform(job.tokens);
       if (tokens == 0) break;
       if (job.quantizes()) {
@@ -43,7 +49,7 @@ class Loader {
 
  private:
   // The rows follow each other, so a stage is one copy.
-  __device__ void load_to_quantize(const Job<kIndex>& job, int rows) {
+  __device__ void load_to_quantize(const Job<Config>& job, int rows) {
     const Quantizing& step = params_.quantizing;
     const uint8_t* from = step.rows + int64_t{uniform(job.first)} * step.row_bytes;
     if (warp_ == 0) Memory::ask_for_job();
@@ -63,25 +69,28 @@ class Loader {
 
   // Missing tokens, and strips past the expert's end, give junk that nothing stores.
   template <int kPasses>
-  __device__ __forceinline__ void load(const Job<kIndex>& job, int tokens) {
-    const ExpertsGemm& gemm = job.gemm(params_);
+  __device__ __forceinline__ void load(const Job<Config>& job, int tokens) {
+    const JobGemm& gemm = job.gemm(params_);
     const int stages = ceil_div(uniform(job.steps), Memory::kSteps);
-    const int warpgroups = uniform(job.warpgroups);
+    const int slabs = uniform(job.slabs);
     const int first_strip = uniform(job.first_strip);
-    const CUtensorMap* weights = &gemm.weights[warpgroups - gemm.warpgroups];
+    const int first_step = kDesign.serves_linear ? uniform(job.first_step) : 0;
+    const CUtensorMap* weights = &gemm.weights[slabs - gemm.slabs];
 
-    const uint32_t token = 4 * warp_ + threadIdx.x / 8;
-    const uint32_t piece = threadIdx.x % 8;
-    const auto stride = static_cast<uint32_t>((kKernel.is_fp8() ? 1 : 2) * gemm.step.x_stride);
+    const uint32_t thread = 32 * warp_ + threadIdx.x;
+    const uint32_t token = kSwizzled ? 4 * warp_ + threadIdx.x / 8 : thread / kPieces;
+    const uint32_t piece = (kSwizzled ? threadIdx.x : thread) % kPieces;
+    const bool copies = kSwizzled || token < kPassTokens;
+    const auto* x = static_cast<const uint8_t*>(gemm.step.x) + first_step * kStepBytes;
+    const auto stride = static_cast<uint32_t>((kKernel.quantizes() ? 1 : 2) * gemm.step.x_stride);
     const uint8_t* from[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t row = job.x_rows[min(token + pass * kPassTokens, kKernel.tokens - 1)];
-      from[pass] =
-          ptx::offset_by(static_cast<const uint8_t*>(gemm.step.x) + 16 * piece, row, stride);
+      from[pass] = ptx::offset_by(x + 16 * piece, row, stride);
     }
-    const uint32_t to =
-        ptx::shared_address(shared_.inputs) + token * kInputRowBytes + (piece ^ token % 8) * 16;
+    const uint32_t to = ptx::shared_address(shared_.inputs) + token * kStepBytes +
+                        (kSwizzled ? piece ^ token % 8 : piece) * 16;
     int bytes_left = 2 * gemm.step.inputs - 16 * piece;
 
     const int asks_at = warp_ == 0 ? max(stages - kAskStages, 0) / kRoundStages * kRoundStages : -1;
@@ -93,24 +102,25 @@ class Loader {
         if (i > 0 && first + i == stages) return;
         ring_.wait_until_empty();
         if (warp_ == (i + 1) % 3 && ptx::elect()) {
-          ptx::arrive_expecting(ring_.full(), 4 * warpgroups * Memory::kStripBytes);
+          ptx::arrive_expecting(ring_.full(), 4 * slabs * Memory::kStripBytes);
           ptx::copy_box(ptx::shared_address(shared_.weights[ring_.stage()]), weights,
-                        (first + i) * (Memory::kStripBytes / 8), first_strip, ring_.full(),
-                        params_.cache_policy);
+                        (first_step + first + i) * (Memory::kStripBytes / 8), first_strip,
+                        ring_.full(), params_.cache_policy);
         }
         const uint32_t stage_to = to + ring_.stage() * sizeof(typename Memory::Inputs);
 #pragma unroll
         for (int step = 0; step < Memory::kSteps; ++step) {
-          const int offset = i * kStageBytes + step * kInputRowBytes;
+          const int offset = i * kStageBytes + step * kStepBytes;
 #pragma unroll
           for (int pass = 0; pass < kPasses; ++pass) {
             // With twelve tokens to a pass, every other one needs the other half of the swizzle.
-            // Rows of FP8 are padded to whole steps.
-            ptx::copy_async<16>((stage_to ^ pass % 2 * 64) +
-                                    (step * kKernel.tokens + pass * kPassTokens) * kInputRowBytes,
-                                from[pass] + offset,
-                                pass < kPasses - 2 || token + pass * kPassTokens < tokens,
-                                kKernel.is_fp8() || offset < bytes_left);
+            // Quantized rows are padded to whole steps.
+            ptx::copy_async<16>(
+                (stage_to ^ (kSwizzled ? pass % 2 * 64 : 0)) +
+                    (step * kKernel.tokens + pass * kPassTokens) * kStepBytes,
+                from[pass] + offset,
+                copies && (pass < kPasses - 2 || token + pass * kPassTokens < tokens),
+                kKernel.quantizes() || offset < bytes_left);
           }
         }
         ptx::arrive_after_copies(ring_.full());
@@ -130,4 +140,4 @@ class Loader {
   Ring<Memory::kStages> ring_;
 };
 
-}  // namespace anyfp4::core::hopper_experts
+}  // namespace anyfp4::core::jobs

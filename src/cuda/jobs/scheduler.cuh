@@ -4,30 +4,30 @@
 // its own, that chain runs while the last job is still being loaded.
 #pragma once
 
+#include "cuda/jobs/shared.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/stages/elements.cuh"
-#include "cuda/stages/operands.cuh"
-#include "families/hopper_experts/shared.cuh"
 
-namespace anyfp4::core::hopper_experts {
+namespace anyfp4::core::jobs {
 
-template <int kBlock, int kIndex>
+template <typename Config>
 class Scheduler {
-  using Memory = Shared<kBlock, kIndex>;
-  static constexpr Kernel kKernel = kKernels[kIndex];
+  using Memory = Shared<Config>;
+  static constexpr Design kDesign = Config::kDesign;
+  static constexpr Kernel kKernel = kDesign.kernel;
 
  public:
   __device__ Scheduler(const Params& params, Memory& shared)
       : params_(params), shared_(shared), next_(shared.job_ring()), oldest_(shared.job_ring()) {}
 
   __device__ __forceinline__ void run() {
-    const uint32_t tiles = read_routing(&params_.gemms[0].step.schedule.tally->tiles);
+    const Schedule& schedule = params_.gemms[0].step.schedule;
+    const uint32_t tiles = is_linear() ? schedule.tile_count : read_routing(&schedule.tally->tiles);
     JobOrder::Run run;
-    for (uint32_t ticket; (ticket = count_once(params_.tickets)) < params_.order.jobs(tiles);) {
+    for (uint32_t ticket; (ticket = next_ticket()) < params_.order.jobs(tiles);) {
       const JobOrder::Place place = params_.order.place(ticket, tiles, run);
-      const int4 loaded = __ldcg(reinterpret_cast<const int4*>(tile_at(place.tile)));
-      const TokenTile tile{loaded.x, loaded.y, loaded.z};
-      if (!kKernel.is_fp8() || place.phase != kQuantizing) {
+      const TokenTile tile = read_tile(place.tile);
+      if (!kKernel.quantizes() || place.phase != kQuantizing) {
         describe_gemm(place, tile);
       } else if (!describe_quantizing(place, tile)) {
         continue;
@@ -43,6 +43,15 @@ class Scheduler {
   }
 
  private:
+  __device__ bool is_linear() const {
+    return kDesign.serves_linear && params_.gemms[0].step.stage == Stage::kLinear;
+  }
+
+  // A linear layer's jobs are alike, and none waits for another.
+  __device__ uint32_t next_ticket() {
+    return is_linear() ? blockIdx.x + gridDim.x * taken_++ : count_once(params_.tickets);
+  }
+
   // For the whole warp. atomicAdd() would come with a vote and a shuffle, to pool the lanes.
   __device__ static int count_once(void* counter) {
     return uniform(threadIdx.x == 0 ? atomicInc(static_cast<uint32_t*>(counter), INT_MAX) : 0);
@@ -52,13 +61,22 @@ class Scheduler {
     return params_.gemms[0].step.schedule.tiles + index;
   }
 
+  __device__ TokenTile read_tile(uint32_t index) const {
+    if (is_linear()) {
+      const int first = index * kKernel.tokens;
+      return {0, first, min(params_.gemms[0].step.schedule.slots - first, kKernel.tokens)};
+    }
+    const int4 loaded = __ldcg(reinterpret_cast<const int4*>(tile_at(index)));
+    return {loaded.x, loaded.y, loaded.z};
+  }
+
   // A short tile may leave it no row, and then there is no job.
   __device__ bool describe_quantizing(const JobOrder::Place& place, const TokenTile& tile) {
     const int share = ceil_div(tile.count, static_cast<int>(params_.order.parts[kQuantizing]));
     const int rows = min(share, tile.count - static_cast<int>(place.part) * share);
     if (rows <= 0) return false;
     if (threadIdx.x == 0) {
-      Job<kIndex>& job = shared_.rest.jobs[next_.stage()];
+      Job<Config>& job = shared_.rest.jobs[next_.stage()];
       job.phase = kQuantizing;
       job.tile = place.tile;
       job.first = tile.first + place.part * share;
@@ -71,19 +89,22 @@ class Scheduler {
 
   __device__ __forceinline__ void describe_gemm(const JobOrder::Place& place,
                                                 const TokenTile& tile) {
-    const ExpertsGemm& gemm = params_.gemms[place.phase / kDownGemm];
+    const JobGemm& gemm = params_.gemms[place.phase / kDownGemm];
     const GemmStep& step = gemm.step;
     const Packed& weights = step.weights;
     const auto [expert, first, tokens, finished] = tile;
-    const int first_row = gemm.first_warpgroup(place.part) * kWarpgroupRows;
+    const uint32_t k_parts = params_.k_parts;
+    const uint32_t row_block = kDesign.serves_linear ? place.part / k_parts : place.part;
+    const uint32_t k_part = kDesign.serves_linear ? place.part % k_parts : 0;
+    const int first_row = gemm.first_slab(row_block) * kSlabRows;
 
-    Job<kIndex>& job = shared_.rest.jobs[next_.stage()];
+    Job<Config>& job = shared_.rest.jobs[next_.stage()];
     for (int row = 4 * threadIdx.x; row < min(job.kRows, weights.geometry.rows - first_row);
          row += 4 * 32) {
       const int64_t index = weights.row_index(expert, first_row + row);
       ptx::copy_async<16>(ptx::shared_address(job.row_scales + row), weights.row_scales + index);
       ptx::copy_async<16>(ptx::shared_address(job.bias + row), weights.bias + index, true,
-                          weights.bias != nullptr);
+                          weights.bias != nullptr && k_part == 0);
     }
     if (threadIdx.x == 0) {
       job.phase = place.phase;
@@ -93,12 +114,17 @@ class Scheduler {
       job.tokens = tokens;
       job.first_row = first_row;
       job.first_strip = expert * (weights.geometry.rows / kStripRows) + first_row / kStripRows;
-      job.warpgroups = gemm.warpgroups + (place.part < gemm.wide_blocks ? 1 : 0);
+      job.slabs = gemm.slabs + (row_block < gemm.wide_blocks ? 1 : 0);
       job.steps = gemm.steps;
+      if constexpr (kDesign.serves_linear) {
+        job.k_part = k_part;
+        job.first_step = k_part * gemm.steps / k_parts;
+        job.steps = (k_part + 1) * gemm.steps / k_parts - job.first_step;
+      }
     }
 
-    // In FP8 the tokens' scales are among them.
-    if (place.phase == kDownGemm) wait_for_inputs(place.tile, kKernel.is_fp8() ? tokens : 0);
+    // Where they are quantized, the tokens' scales are among them.
+    if (place.phase == kDownGemm) wait_for_inputs(place.tile, kKernel.quantizes() ? tokens : 0);
 
     // One kind of load at a time, so that a lane's are all in flight together.
     constexpr int kOwn = ceil_div(kKernel.tokens, 32);
@@ -107,8 +133,7 @@ class Scheduler {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       rows[i] = first + min(static_cast<int>(threadIdx.x) + 32 * i, tokens - 1);
-      factors[i] =
-          kKernel.is_fp8() ? fp8_sums_factor(weights.scale_code) : sums_factor(weights.scale_code);
+      factors[i] = Config::sums_factor(weights.scale_code);
     }
     // A GEMM is linear, so a weight on its input can wait until the epilogue.
     if (step.weights_on_input) {
@@ -117,7 +142,7 @@ class Scheduler {
     }
     rows = step.x_rows(rows);
 #pragma unroll
-    for (int i = 0; i < kOwn && kKernel.is_fp8(); ++i)
+    for (int i = 0; i < kOwn && kKernel.quantizes(); ++i)
       factors[i] *= __ldcg(step.x_scales + rows[i]);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
@@ -148,7 +173,7 @@ class Scheduler {
   __device__ void retire_down_to(int most) {
     for (; open_ > most || (open_ > 0 && __all_sync(~0U, oldest_.is_released())); --open_) {
       oldest_.wait_until_released();
-      const Job<kIndex>& job = shared_.rest.jobs[oldest_.stage()];
+      const Job<Config>& job = shared_.rest.jobs[oldest_.stage()];
       if (threadIdx.x == 0 && job.phase != kDownGemm && params_.order.parts[kDownGemm] > 0) {
         ptx::add_releasing(&tile_at(job.tile)->finished, job.phase == kQuantizing ? job.tokens : 1);
       }
@@ -159,9 +184,9 @@ class Scheduler {
 
   // Left alone, L2 would write the tile's intermediate to memory, and among the reads of weights a
   // byte written costs as much as several read. Lines that other tiles have a part in stay.
-  __device__ void discard_if_last(const Job<kIndex>& job) const {
+  __device__ void discard_if_last(const Job<Config>& job) const {
     const auto& parts = params_.order.parts;
-    const int all = parts[kFirstGemm] + (kKernel.is_fp8() ? job.tokens : 0) + parts[kDownGemm];
+    const int all = parts[kFirstGemm] + (kKernel.quantizes() ? job.tokens : 0) + parts[kDownGemm];
     if (count_once(&tile_at(job.tile)->finished) < all - 1) return;
     const GemmStep& down = params_.gemms[1].step;
     const uint32_t row_bytes = 2 * down.inputs;
@@ -174,6 +199,7 @@ class Scheduler {
   Ring<Memory::kJobs> next_;
   Ring<Memory::kJobs> oldest_;
   int open_ = 0;
+  uint32_t taken_ = 0;
 };
 
-}  // namespace anyfp4::core::hopper_experts
+}  // namespace anyfp4::core::jobs

@@ -1,11 +1,11 @@
-// The order in which the blocks of an MoE kernel take its jobs.
+// The order in which the blocks of the persistent kernel take its jobs.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 
-namespace anyfp4::core::hopper_experts {
+namespace anyfp4::core::jobs {
 
 // A tile goes through up to three phases in one launch. A launch of one GEMM has only the first.
 enum Phase { kFirstGemm, kQuantizing, kDownGemm, kPhases };
@@ -17,7 +17,7 @@ struct JobOrder {
   struct Place {
     int phase;
     uint32_t tile;
-    uint32_t part;  // a block of rows or, in quantizing, a share of the tokens
+    uint32_t part;  // a block of rows, perhaps for a part of K, or a share of tokens to quantize
   };
 
   // Where a run of rounds with the same phases starts. There are at most five.
@@ -48,12 +48,18 @@ struct JobOrder {
     }
     const uint32_t round = run.round + (ticket - run.ticket) / total;
     const uint32_t at = (ticket - run.ticket) % total;
-    if (at < in_round[0]) return in_phase(0, round * parts[0] + at, parts[0], tiles);
-    const bool last = at >= in_round[0] + in_round[1];
-    const uint32_t own = last ? parts[2] : parts[1];
-    const uint32_t before = in_round[0] + (last ? in_round[1] : 0);
-    return in_phase(last ? 2 : 1, (round - (last ? starts[2] : second)) * own + at - before, own,
-                    tiles);
+    // One call, since each has two divisions.
+    int phase = kFirstGemm;
+    uint32_t own = parts[0];
+    uint32_t index = round * own + at;
+    if (at >= in_round[0]) {
+      const bool last = at >= in_round[0] + in_round[1];
+      const uint32_t before = in_round[0] + (last ? in_round[1] : 0);
+      phase = last ? kDownGemm : kQuantizing;
+      own = last ? parts[2] : parts[1];
+      index = (round - (last ? starts[2] : second)) * own + at - before;
+    }
+    return in_phase(phase, index, own, tiles);
   }
 
   std::array<uint32_t, kPhases> parts{};  // a tile's jobs
@@ -70,4 +76,4 @@ struct JobOrder {
   }
 };
 
-}  // namespace anyfp4::core::hopper_experts
+}  // namespace anyfp4::core::jobs

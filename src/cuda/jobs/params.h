@@ -1,29 +1,31 @@
-// The parameters of Hopper's MoE kernels, and their entry points.
+// The parameters of the persistent kernel.
 #pragma once
 
 #include <cuda.h>
 
-#include "families/hopper_experts/job_order.h"
-#include "families/hopper_experts/kernels.h"
+#include "cuda/jobs/design.h"
+#include "cuda/jobs/order.h"
 #include "layer/steps.h"
 
-namespace anyfp4::core::hopper_experts {
+namespace anyfp4::core::jobs {
 
-// An expert's rows are shared out evenly: the first `wide_blocks` have one warpgroup more.
-struct ExpertsGemm {
-  constexpr int first_warpgroup(uint32_t row_block) const {
-    return static_cast<int>(row_block * warpgroups + std::min(row_block, wide_blocks));
+constexpr int kSlabRows = kWarpgroupRows;
+
+// An expert's rows are shared out evenly: the first `wide_blocks` have one slab more.
+struct JobGemm {
+  constexpr int first_slab(uint32_t row_block) const {
+    return static_cast<int>(row_block * slabs + std::min(row_block, wide_blocks));
   }
 
   std::array<CUtensorMap, 2> weights;  // a box is a stage, of a narrow or of a wide block
   GemmStep step;
   uint32_t wide_blocks = 0;
-  int warpgroups = 0;
+  int slabs = 0;
   int steps = 0;               // along K
-  Dtype dtype = Dtype::kBf16;  // of the up GEMM's output
+  Dtype dtype = Dtype::kBf16;  // of the call
 };
 
-// Between the GEMMs in FP8, each row of the intermediate is rounded into its own first half.
+// Between the GEMMs, each row of the intermediate is rounded into its own start.
 struct Quantizing {
   uint8_t* rows = nullptr;
   uint32_t row_bytes = 0;
@@ -34,7 +36,7 @@ struct Quantizing {
 };
 
 struct Params {
-  std::array<ExpertsGemm, 2> gemms;
+  std::array<JobGemm, 2> gemms;
   Quantizing quantizing;
   JobOrder order;
   uint32_t* tickets = nullptr;
@@ -42,9 +44,10 @@ struct Params {
   uint32_t head_bytes = 0;     // of each strip of a block's first job, to prefetch
   bool finds_experts = false;  // for that; otherwise it takes each expert to have a tile
   bool discards = false;       // a tile's intermediate, once it has been read
+
+  // These are for a linear layer, whose blocks need no tickets.
+  bool ragged = false;  // The output isn't whole, aligned pieces of 16 bytes.
+  int k_parts = 1;
 };
 
-template <int kBlock>
-const void* entry(size_t row, Dtype dtype);
-
-}  // namespace anyfp4::core::hopper_experts
+}  // namespace anyfp4::core::jobs

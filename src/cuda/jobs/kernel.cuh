@@ -1,0 +1,126 @@
+// The persistent, warp-specialized kernel of Hopper's MoE layers and of SM120's tiled ones.
+//
+// Weights are the MMA's A operand and the tokens are its N. A *slab* is 64 rows, a strip to each
+// warp of a warpgroup, and the consumer warpgroups take a block's slabs in turn. An expert's count
+// of tokens is known only on the device, so:
+//   - a job's MMAs are only as wide as its tokens need;
+//   - jobs differ in length, and blocks take them by ticket;
+//   - one launch can run both GEMMs, so that the second fills the first one's last wave.
+// The next job's stages are loaded during an epilogue, and a warpgroup that is done starts on them.
+//
+// A family's `Consumer` is a warp's way through the ring, and has:
+//   Config                     see shared.cuh
+//   In                         the MMA's type of x, if that is 16 bits
+//   prepare()                  for the whole block, before its first barrier
+//   ring()                     its place there
+//   multiply()                 a job's sums, [strip][eight tokens][4]
+//   quantize_row<T, kBatch>()  for batches of 2 to kMostPieces; see row_pieces.cuh
+#pragma once
+
+#include "cuda/jobs/head_start.cuh"
+#include "cuda/jobs/loader.cuh"
+#include "cuda/jobs/output.cuh"
+#include "cuda/jobs/row_pieces.cuh"
+#include "cuda/jobs/scheduler.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace anyfp4::core::jobs {
+
+// The warps take the job's rows in turn.
+template <typename Consumer, typename Config>
+__device__ __forceinline__ void quantize(const Params& params, const Shared<Config>& shared,
+                                         const Job<Config>& job, int warp, Consumer& consumer) {
+  const Quantizing& step = params.quantizing;
+  const uint32_t zeros = ptx::shared_address(&shared.rest.zeros);
+  const int batch = pieces_to_a_batch(step.row_bytes);
+  int in_stage = warp;
+  int row = uniform(job.first) + warp;
+  const int end = uniform(job.first + job.tokens);
+  for_each_stage(consumer.ring(), uniform(job.steps), [&](uint32_t stage) {
+    constexpr int kWarps = Config::kDesign.kernel.warps();
+#pragma unroll 1
+    for (; in_stage < step.stage_rows && row < end; in_stage += kWarps, row += kWarps) {
+      const uint32_t from = shared.rows_to_quantize(stage) + in_stage * step.row_bytes;
+      with_constant<2, Consumer::kMostPieces, 1>(batch, [&]<int kBatch>() {
+        if (params.gemms[0].dtype == Dtype::kBf16) {
+          Consumer::template quantize_row<Bf16, kBatch>(step, row, from, zeros);
+        } else {
+          Consumer::template quantize_row<Fp16, kBatch>(step, row, from, zeros);
+        }
+      });
+    }
+    in_stage -= step.stage_rows;
+  });
+}
+
+template <typename Consumer, typename Config>
+__device__ __forceinline__ void consume(const Params& params, Shared<Config>& shared, int warp) {
+  static constexpr Kernel kKernel = Config::kDesign.kernel;
+  Consumer consumer(shared, warp, params.gemms[0].step.weights.scale_code);
+  Output<typename Consumer::In, Config> output(params, shared, warp);
+  for (auto jobs = shared.job_ring();; jobs.advance()) {
+    jobs.wait_until_full();
+    const Job<Config>& job = shared.rest.jobs[jobs.stage()];
+    const int tokens = uniform(job.tokens);
+    if (tokens == 0) return;
+    if (job.quantizes()) {
+      quantize(params, shared, job, warp, consumer);
+    } else if (warp / 4 < uniform(job.slabs)) {
+      float sums[kKernel.strips][kKernel.tokens / 8][4];
+      consumer.multiply(uniform(job.steps), tokens, sums);
+      output.finish(job, tokens, sums);
+    } else {
+      // If a warpgroup with no rows ran ahead, it would take a barrier's old phase for a new one.
+      for_each_stage(consumer.ring(), ceil_div(uniform(job.steps), Shared<Config>::kSteps),
+                     [](uint32_t /*stage*/) {});
+    }
+    __syncwarp();  // The first lane vouches for all of the warp's stores.
+    if (threadIdx.x == 0) ptx::arrive(jobs.empty(), 1);
+  }
+}
+
+// Blocks are (32, warps): the consumers, three loaders and the scheduler.
+template <typename Consumer>
+__global__ void __launch_bounds__(Consumer::Config::kDesign.kernel.warps() * 32 + 128, 1)
+    kernel(const __grid_constant__ Params params) {
+  using Config = typename Consumer::Config;
+  using Memory = Shared<Config>;
+  static constexpr Kernel kKernel = Memory::kKernel;
+  // A loader holds an address for every 12 tokens.
+  constexpr int kProducerRegisters = kKernel.tokens > 192 ? 88 : 56;
+  constexpr int kConsumerRegisters =
+      (kKernel.registers * (Memory::kWarpgroups + 1) - kProducerRegisters) / Memory::kWarpgroups /
+      8 * 8;
+  static_assert(sizeof(Memory) <= Config::kDesign.shared_bytes);
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  auto& shared = *reinterpret_cast<Memory*>(bytes);
+
+  const int warp = uniform(threadIdx.y);
+  const int thread = threadIdx.x + 32 * warp;
+  if (thread == 32 * kKernel.warps()) {
+    ptx::prefetch_map(&params.gemms[0].weights[0]);
+    shared.stage_ring().init(kLoaderThreads + 1, kKernel.warps());  // One is for the weights.
+    shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
+    ptx::fence_async_proxy();
+    shared.rest.zeros = {};
+  }
+  Consumer::prepare(shared, params, thread);
+  if (thread < 32) shared.rest.busy_experts[thread] = 0;
+  __syncthreads();
+  if (params.head_bytes > 0) prefetch_first_job(params, shared.rest.busy_experts, thread);
+  ptx::follow_previous_kernel();
+
+  if (const int producer = warp - kKernel.warps(); producer >= 0) {
+    ptx::give_up_registers<kProducerRegisters>();
+    if (producer < kLoaderThreads / 32) {
+      Loader<Config>(params, shared, producer).run();
+    } else {
+      Scheduler<Config>(params, shared).run();
+    }
+  } else {
+    ptx::take_registers<kConsumerRegisters>();
+    consume<Consumer>(params, shared, warp);
+  }
+}
+
+}  // namespace anyfp4::core::jobs

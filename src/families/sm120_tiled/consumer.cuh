@@ -1,0 +1,103 @@
+// A consumer warp's way through the ring, at the width that a job's tokens need.
+//
+// By the data sheet an SM does one MMA in four cycles, so each of its schedulers has 16 cycles to
+// an MMA, and rearranging the weights costs nothing. Shared memory is what could run short. With
+// two strips to a warp it is busy for about half of the time, and with one for nine tenths.
+#pragma once
+
+#include "cuda/jobs/shared.cuh"
+#include "families/sm120_tiled/kernels.h"
+#include "families/sm120_tiled/operands.cuh"
+#include "families/sm120_tiled/records.cuh"
+
+namespace anyfp4::core::sm120_tiled {
+
+template <int kIndex>
+struct ConfigOf {
+  static constexpr jobs::Design kDesign = design_of(kKernels[kIndex]);
+  static constexpr int kBlock = block_of(kDesign.kernel.input);
+
+  // See halved_scales().
+  __device__ static float sums_factor(ScaleCode /*code*/) {
+    return kDesign.kernel.input == InputFormat::kNvfp4 ? 2 : 1;
+  }
+};
+
+template <int kIndex>
+class Consumer {
+  using Memory = jobs::Shared<ConfigOf<kIndex>>;
+  static constexpr Kernel kKernel = kKernels[kIndex];
+  static constexpr InputFormat kInput = kKernel.input;
+  static constexpr int kMultiple = Memory::kDesign.token_multiple;
+  using Sums = float[kKernel.strips][kKernel.tokens / 8][4];
+
+ public:
+  using Config = ConfigOf<kIndex>;
+  using In = void;
+  static constexpr int kMostPieces = 2;
+
+  __device__ static void prepare(Memory& /*shared*/, const jobs::Params& /*params*/,
+                                 int /*thread*/) {}
+
+  __device__ Consumer(const Memory& shared, int warp, ScaleCode /*code*/)
+      : weights_(ptx::shared_address(shared.weights[0][warp])),
+        ring_(shared.stage_ring()),
+        codes_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x % 8]) +
+                           threadIdx.x / 8 * 16)),
+        scales_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x / 4]) +
+                            kRecordCodeBytes)) {}
+
+  __device__ __forceinline__ void multiply(int steps, int tokens, Sums& sums) {
+#pragma unroll
+    for (auto& strip : sums) {
+#pragma unroll
+      for (auto& eight : strip) eight[0] = eight[1] = eight[2] = eight[3] = 0;
+    }
+    with_constant<kMultiple, kKernel.tokens, kMultiple>(tokens, [&]<int kWidth>() {
+      jobs::for_each_stage(ring_, steps, [&](uint32_t stage) { add_stage<kWidth>(stage, sums); });
+    });
+  }
+
+  template <typename Row, int kPieces>
+  __device__ static void quantize_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
+                                      uint32_t zeros) {
+    round_row<Row, kInput, kPieces>(step, index, row, zeros);
+  }
+
+  __device__ auto& ring() { return ring_; }
+
+ private:
+  // A second strip that the job lacks gives junk, which nothing stores.
+  template <int kWidth>
+  __device__ __forceinline__ void add_stage(uint32_t stage, Sums& sums) const {
+    Operand a[kKernel.strips][2];
+#pragma unroll
+    for (int s = 0; s < kKernel.strips; ++s) {
+      weights_.read(
+          stage * sizeof(typename Memory::Weights) + s * kKernel.row_warps * Memory::kStripBytes,
+          a[s]);
+    }
+#pragma unroll
+    for (int eight = 0; eight < kWidth / 8; ++eight) {
+      const uint32_t offset = stage * sizeof(typename Memory::Inputs) + 8 * eight * kRecordBytes;
+      uint32_t b[4];
+      ptx::load_matrices(b, codes_ + offset);
+      const auto b_scales = ptx::load_shared<uint2>(scales_ + offset);
+#pragma unroll
+      for (int mma = 0; mma < 2; ++mma) {
+#pragma unroll
+        for (int s = 0; s < kKernel.strips; ++s) {
+          ptx::scaled_mma<kInput>(sums[s][eight], a[s][mma].codes, a[s][mma].scales, b[2 * mma],
+                                  b[2 * mma + 1], mma == 0 ? b_scales.x : b_scales.y);
+        }
+      }
+    }
+  }
+
+  const Operands<kInput> weights_;
+  Ring<Memory::kStages> ring_;
+  const uint32_t codes_;  // of x, like the next
+  const uint32_t scales_;
+};
+
+}  // namespace anyfp4::core::sm120_tiled
