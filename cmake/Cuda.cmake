@@ -28,6 +28,7 @@ if(sm_90 IN_LIST ANYFP4_GPU_IMAGES)
   # For the tests, an H100 runs the kernels of other GPUs.
   if(ANYFP4_TESTS)
     set(ANYFP4_TWIN_IMAGE sm_90)
+    set(ANYFP4_PERSISTENT_TWIN_IMAGE sm_90a)  # It moves registers between warps.
     if(ANYFP4_TIMING_TWIN)
       add_compile_definitions(ANYFP4_TIMING_TWIN)
     endif()

@@ -21,6 +21,7 @@ add_library(anyfp4_core STATIC
   checkpoint/safetensors.cpp
   checkpoint/scanner.cpp
   cpu/backend.cpp
+  cuda/jobs/untimed_family.cpp
   format/weight.cpp
   layer/admission.cpp
   layer/backend.cpp

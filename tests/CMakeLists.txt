@@ -49,6 +49,7 @@ if(ANYFP4_CUTLASS_INCLUDE)
   target_include_directories(anyfp4_cute_layouts PRIVATE ../src)
   target_include_directories(anyfp4_cute_layouts SYSTEM PRIVATE ${ANYFP4_CUTLASS_INCLUDE})
   anyfp4_build_for(anyfp4_cute_layouts sm_90)
-  target_sources(anyfp4_tests PRIVATE twin_test.cpp $<TARGET_OBJECTS:anyfp4_cute_layouts>)
+  target_sources(anyfp4_tests PRIVATE
+    tensor_core_test.cpp twin_test.cpp $<TARGET_OBJECTS:anyfp4_cute_layouts>)
 endif()
 add_test(NAME anyfp4_tests COMMAND anyfp4_tests)

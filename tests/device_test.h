@@ -27,6 +27,10 @@ inline bool is_named(const Kernel& kernel, std::string_view part) {
   return std::string_view(kernel.name).find(part) != std::string_view::npos;
 }
 
+inline bool is_persistent_on_blackwell(const Kernel& kernel) {
+  return is_named(kernel, "sm120_tiled") || is_named(kernel, "sm100_tmem");
+}
+
 // Whether its family takes such a batch. Other refusals must not pass a kernel over unnoticed.
 inline bool takes_batch(const Kernel& kernel, int64_t tokens, int64_t top_k) {
   return kernel.family->refusal(kernel, {.tokens = tokens, .top_k = top_k}) ==

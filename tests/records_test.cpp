@@ -1,5 +1,5 @@
-// The block-scaled kernels that read the tiled layout: their order of x, their scales, and the
-// ways in which they cut a layer.
+// The persistent kernels of Blackwell: their order of x, their scales, and the ways in which they
+// cut a layer.
 
 #include <gmock/gmock.h>
 
@@ -17,33 +17,42 @@ using testing::ThrowsMessage;
 
 constexpr std::array kInputs = {InputFormat::kMxfp8, InputFormat::kNvfp4, InputFormat::kMxfp4};
 
-bool is_tiled(const Kernel& kernel) { return is_named(kernel, "sm120_tiled"); }
+bool splits_k(const Kernel& kernel) {
+  return is_persistent_on_blackwell(kernel) && traits_of(kernel).serves == Serves::kAllLayers;
+}
 
 TEST(Records, EachColumnHasOnePlaceInItsOwnBlock) {
-  for (const InputFormat input : kInputs) {
-    std::set<int> columns;
-    for (int place = 0; place < kChunkColumns; ++place) {
-      columns.insert(record_column(input, place));
-      EXPECT_EQ(record_column(input, place) / block_of(input), place / block_of(input));
+  for (const Layout layout : {Layout::kTiled, Layout::kBlackwell}) {
+    for (const InputFormat input : kInputs) {
+      std::set<int> columns;
+      for (int place = 0; place < kChunkColumns; ++place) {
+        const int column = Records{input, layout}.column_at(place);
+        columns.insert(column);
+        EXPECT_EQ(column / block_of(input), place / block_of(input));
+      }
+      EXPECT_EQ(std::ssize(columns), kChunkColumns);
     }
-    EXPECT_EQ(std::ssize(columns), kChunkColumns);
   }
+  constexpr Records kAsStored{InputFormat::kMxfp4, Layout::kTiled};
   for (int column = 0; column < kChunkColumns; ++column) {
-    EXPECT_EQ(record_column(InputFormat::kMxfp4, TiledLayout::nibble_of(column)), column);
+    EXPECT_EQ(kAsStored.column_at(TiledLayout::nibble_of(column)), column);
   }
 }
 
 TEST(Records, EachMmaHasAWordOfScales) {
-  const auto offsets = [](InputFormat input) {
-    std::vector<int> all(record_columns(input) / block_of(input));
+  const auto offsets = [](InputFormat input, Layout layout = Layout::kTiled) {
+    const Records records{input, layout};
+    std::vector<int> all(records.columns() / block_of(input));
     for (int block = 0; int& offset : all) {
-      offset = record_scale_offset(input, place_of_block(input, block++));
+      offset = records.scale_offset(records.place_of_block(block++));
     }
     return all;
   };
   EXPECT_THAT(offsets(InputFormat::kMxfp8), testing::ElementsAre(64, 68));
   EXPECT_THAT(offsets(InputFormat::kMxfp4), testing::ElementsAre(64, 65, 68, 69));
   EXPECT_THAT(offsets(InputFormat::kNvfp4), testing::ElementsAre(64, 66, 65, 67, 68, 70, 69, 71));
+  EXPECT_THAT(offsets(InputFormat::kMxfp4, Layout::kBlackwell),
+              testing::ElementsAre(128, 129, 132, 133, 136, 137, 140, 141));
 }
 
 // Packing leaves a scale within the span, zero's byte or, beside codes of zero, any E4M3 byte.
@@ -78,10 +87,10 @@ TEST(Records, ThePlannerTakesThoseKernelsOnlyByName) {
 }
 
 TEST(Records, KIsSplitOnlyWithinOneWaveAndTheWorkspace) {
-  for (const int capability : {120, 121}) {
+  for (const int capability : {100, 110, 120, 121}) {
     const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
     for (const Kernel& kernel : all_kernels()) {
-      if (!is_tiled(kernel)) continue;
+      if (!splits_k(kernel) || device_refusal(kernel, device) != nullptr) continue;
       const Format format = weight_format(kernel.input);
       int most_parts = 0;
       for (const int64_t rows : {16, 1000, 1024, 4096, 24576}) {
@@ -91,7 +100,8 @@ TEST(Records, KIsSplitOnlyWithinOneWaveAndTheWorkspace) {
         for (problem.tokens = 1; problem.tokens < 9000; problem.tokens += 1 + problem.tokens / 5) {
           const Plan plan = plan_for(kernel, problem, device);
           const int parts = plan.first.k_blocks;
-          const int64_t tiles = ceil_div(rows, plan.first.rows()) * ceil_div(problem.tokens, 128);
+          const int64_t tiles =
+              ceil_div(rows, plan.first.rows()) * ceil_div(problem.tokens, kernel.tokens);
           ASSERT_TRUE(parts == 1 || (parts * tiles <= device.sm_count && rows % 16 == 0));
           const size_t bytes = workspace_bytes(problem, device);
           ASSERT_LE(kernel.family->used_workspace_bytes(plan, problem, device), bytes);
@@ -121,20 +131,23 @@ TEST_P(DeviceTest, Nvfp4ScalesOverTheWidestSpanThatCanBeHalved) {
   expect_reference(spec, inputs);
 }
 
-// One is the longest that fits a stage, and the other takes a launch for each GEMM.
+// Of each pair, one is the longest that fits a stage on SM120, and the other takes a launch for
+// each GEMM. The last is too long on SM100 as well.
 TEST_P(DeviceTest, IntermediatesAroundTheSizeOfAStage) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU quantizes nothing";
   for (const auto& [format, width] : {std::pair{kFormats[0], 8704},
                                       {kFormats[0], 8720},
                                       {kFormats[2], 5120},
-                                      {kFormats[2], 5152}}) {
+                                      {kFormats[2], 5152},
+                                      {kFormats[2], 17440}}) {
     const LayerSpec spec = random().moe(sized(format, width, 32), 2, ActivationKind::kRelu2);
     expect_reference(spec, random_inputs(random(), spec, 19, 1, Dtype::kBf16), 4);
   }
 }
 
 TEST_P(DeviceTest, SmallLayersInEveryCountOfPartsOfK) {
-  if (backend().device().capability / 10 != 12) GTEST_SKIP() << "needs SM120 or a twin of it";
+  const Device& device = backend().device();
+  if (device.capability < 100) GTEST_SKIP() << "needs a Blackwell GPU or a twin of one";
   for (const auto& [format, dtype] :
        {std::pair{kFormats[0], Dtype::kBf16}, {kFormats[2], Dtype::kFp16}}) {
     const LayerSpec spec = random().linear(sized(format, 80, 1024 + 96), true);
@@ -143,14 +156,14 @@ TEST_P(DeviceTest, SmallLayersInEveryCountOfPartsOfK) {
     int runs = 0;
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
       Plan plan = layer.plan(trial.call());
-      if (!is_tiled(plan.kernel())) return;
+      if (!splits_k(plan.kernel())) return;
       for (plan.first.k_blocks = 1; plan.first.k_blocks <= 8; ++plan.first.k_blocks, ++runs) {
         trial.poison();
         layer.run(trial.call(), plan);
         expect_match(reference, layer, trial);
       }
     });
-    EXPECT_EQ(runs, 16);
+    EXPECT_GE(runs, device.has_tcgen05() ? 8 : 16);
   }
 }
 

@@ -36,7 +36,7 @@ TEST_P(DeviceTest, SmallLayersOfEverySchedule) {
     Reference reference(spec, inputs);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
       const Kernel& kernel = layer.plan(trial.call()).kernel();
-      const bool has_own_schedule = is_named(kernel, "sm100") || is_named(kernel, "_tiled_");
+      const bool has_own_schedule = is_named(kernel, "sm100") || is_persistent_on_blackwell(kernel);
       if (on_gpu() && traits_of(kernel).serves != Serves::kMoeOnly && !has_own_schedule) return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);
@@ -59,7 +59,7 @@ TEST_P(DeviceTest, ExpertsOfEveryWidth) {
     Reference reference(spec, inputs);
     for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
       const Kernel& kernel = layer.plan(trial.call()).kernel();
-      const bool one_width = is_block_scaled(kernel.input) && !is_named(kernel, "_tiled_");
+      const bool one_width = is_block_scaled(kernel.input) && !is_persistent_on_blackwell(kernel);
       if (on_gpu() && (kernel.tokens < 32 || one_width)) return;
       layer.run(trial.call());
       expect_match(reference, layer, trial);

@@ -18,7 +18,7 @@ __device__ void store_codes(uint4* to, const float (&values)[kChunkColumns], boo
   } else if (grouped) {
     store_fp8(to, values, [](int byte) { return byte; });
   } else {
-    store_fp8(to, values, [](int byte) { return sm120_mxfp8_column(byte); });
+    store_fp8(to, values, [](int byte) { return widened_column(byte); });
   }
 }
 

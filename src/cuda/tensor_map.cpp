@@ -1,7 +1,5 @@
 #include "cuda/tensor_map.h"
 
-#include <array>
-
 #include "cuda/runtime.h"
 
 namespace anyfp4::core {
@@ -64,6 +62,22 @@ CUtensorMap map_of_weights(const Packed& weights, int experts, int box_rows, int
   return map_of(weights.data,
                 {{strip_bytes / 8, 8, box_bytes / 8}, {strips, strip_bytes, box_rows / kStripRows}},
                 CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+std::array<CUtensorMap, 2> maps_of_bands(const Packed& weights, int experts, int box_columns) {
+  constexpr int kRows = BlackwellLayout::kRowMultiple;
+  const auto [rows, columns, block] = weights.geometry;
+  const int64_t band_scales = int64_t{kRows} * columns / block;
+  return {map_of(weights.data,
+                 {{columns / 4, 2, box_columns / 4},
+                  {rows, columns / 2, kRows},
+                  {experts, weights.expert_bytes, 1}},
+                 box_columns == 256 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B),
+          map_of(weights.scales,
+                 {{band_scales / 8, 8, kRows * box_columns / block / 8},
+                  {rows / kRows, band_scales, 1},
+                  {experts, weights.expert_scale_bytes, 1}},
+                 CU_TENSOR_MAP_SWIZZLE_NONE)};
 }
 
 }  // namespace anyfp4::core

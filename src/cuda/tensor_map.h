@@ -3,13 +3,14 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <initializer_list>
 
 #include "pack/packed.h"
 
 namespace anyfp4::core {
 
-// TMA counts weights in units of 8 bytes, to allow long boxes, and all else in units of 2.
+// TMA counts tiles and scales in units of 8 bytes, to allow long boxes, and all else in units of 2.
 struct Dimension {
   int64_t size;
   int64_t stride_bytes;
@@ -22,6 +23,10 @@ CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions
 
 // [experts x strips][a strip's bytes]
 CUtensorMap map_of_weights(const Packed& weights, int experts, int box_rows, int box_columns);
+
+// For the Blackwell layout, [experts][rows][codes] and [experts][128 rows][their scales]. A box has
+// 128 rows, and their codes are swizzled.
+std::array<CUtensorMap, 2> maps_of_bands(const Packed& weights, int experts, int box_columns);
 
 // For TMA's loads of weights that so many tiles of tokens read. Those that are read once shouldn't
 // push anything else out of L2. The values are what Hopper's createpolicy gives.

@@ -18,8 +18,8 @@ constexpr int64_t first_scale_row(int64_t group, int64_t first_row) {
   return (first_row / BlackwellLayout::kRowMultiple + group) * BlackwellLayout::kRowMultiple;
 }
 
-// SM120 widens FP4 weights to bytes, and masking gives a word's even columns and its odd ones. So
-// there a block of MXFP8 has its even columns first.
-constexpr int sm120_mxfp8_column(int byte) { return byte % 16 * 2 + byte / 16; }
+// Where a kernel widens FP4 weights to bytes, masking gives a word's even columns and its odd ones.
+// So there a block of MXFP8 has its even columns first.
+constexpr int widened_column(int byte) { return byte % 16 * 2 + byte / 16; }
 
 }  // namespace anyfp4::core

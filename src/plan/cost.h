@@ -21,6 +21,8 @@ inline double overlapped(double a, double b) {
 double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, const Load& load,
                             const Device& device);
 
+double estimate_sort_and_sum_us(const Plan& plan, const Problem& problem, const Device& device);
+
 // One GEMM, with the quantizing of its input.
 using GemmEstimate = double (*)(const Launch& launch, const WeightShape& shape, const Load& load,
                                 const Device& device);

@@ -27,7 +27,7 @@ struct Traits {
   // It gives a token the same bits in any batch, and the same as a device's other such kernels do.
   bool batch_invariant = false;
   bool takes_adapter = false;
-  // The planner passes it over, since a kernel that has been proven further serves the same layers.
+  // Not even its twin has run, so the planner and `anyfp4 tune` pass it over.
   bool only_by_name = false;
 };
 

@@ -115,12 +115,12 @@ const char* lean_drawback(const Kernel& kernel, const Problem& problem, const De
 
 const char* drawback(const Kernel& kernel, const Problem& problem, const Device& device) {
   if (traits_of(kernel).last_resort) return "it is only for layers that no other kernel can hold";
+  if (traits_of(kernel).only_by_name) return "no GPU has run it for us, so it must be asked for";
   const KernelRecord& record = device.tuning[kernel];
   if (record.verdict == Verdict::kDropped) return record.reason.c_str();
   if (record.verdict == Verdict::kUntested && needs_admission(kernel)) {
     return "it awaits admission by `anyfp4 tune`";
   }
-  if (traits_of(kernel).only_by_name) return "no GPU has run it for us, so it must be asked for";
   if (const char* reason = lean_drawback(kernel, problem, device)) return reason;
   // No timing has shown that quantizing by blocks pays there.
   constexpr int kMostDecodeTokens = 16;

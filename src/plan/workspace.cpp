@@ -1,7 +1,6 @@
 #include "plan/workspace.h"
 
 #include "pack/block_order.h"
-#include "pack/record_order.h"
 #include "plan/schedule.h"
 
 namespace anyfp4::core {
@@ -18,8 +17,11 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
   };
   // Each is sized for the format that takes the most.
   if (needs.quantizes) {
-    const auto row_bytes = needs.in_records ? record_row_bytes : quantized_row_bytes;
-    quantized = take(larger_gemm(row_bytes, InputFormat::kMxfp8, 0), 1);
+    const auto row_bytes = [&](InputFormat format, int64_t columns) {
+      return needs.records ? needs.records->row_bytes(columns)
+                           : quantized_row_bytes(format, columns);
+    };
+    quantized = take(larger_gemm(row_bytes, InputFormat::kFp8, 0), 1);
     row_scales = take(problem.slots(), sizeof(float));
   }
   if (needs.block_scales) {

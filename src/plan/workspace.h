@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 
+#include "pack/record_order.h"
 #include "plan/plan.h"
 
 namespace anyfp4::core {
@@ -12,7 +14,7 @@ struct WorkspaceNeeds {
   bool fp32_rows = false;  // between the steps, and so x is always copied
   bool quantizes = false;
   bool block_scales = false;
-  bool in_records = false;  // Those scales lie among the codes.
+  std::optional<Records> records;  // instead, with those scales among the codes
   bool quantizes_hidden_in_place = false;
   bool bf16_partials = false;
   bool input_row_for_each_slot = false;  // for a GEMM that can't gather

@@ -13,6 +13,8 @@ from conftest import FIXTURES, LIBRARY, require_image
 
 SPARSE = FIXTURES / "qwen3moe-modelopt-nvfp4"
 TILED = "4jobs.*sm120_tiled"
+TMEM = "4jobs.*sm100_tmem"
+TMEM_MMAS = {"UTCHMMA": 4, "UTCOMMA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}
 TCGEN05 = {"UTCOMMA.4X": 1, "UTCOMMA.2CTA.4X": 1, "UTCOMMA": 1, "UTCQMMA": 1}
 
 
@@ -125,6 +127,9 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
         # In FP8, one experts kernel serves both dtypes.
         hopper = 4 * count("sm90") - 2 * count("sm90_fp8_experts")
         assert len(named("hopper_", "sm_90a")) == hopper
+    if gpu_name in (100, 103, 110):
+        # Only the one for 16 bits has a function for each dtype and block size.
+        assert len(named(TMEM, f"sm_{number}f?")) == count("sm100_tmem") + 3
     if gpu_name in (120, 121):
         assert len(named("5sm120", "sm_120f?")) == 2 * (count("sm120") - count("sm120_tiled"))
         assert len(named(TILED, "sm_120f?")) == count("sm120_tiled")
@@ -156,6 +161,8 @@ def test_h2_the_planned_image_holds_every_kernel(gpu_name):
         ),
         ("sm_100f", "sm_100f?", "cutlass", TCGEN05),
         ("sm_110f", "sm_110f?", "cutlass", TCGEN05),
+        ("sm_100f", "sm_100f?", TMEM, TMEM_MMAS),
+        ("sm_110f", "sm_110f?", TMEM, TMEM_MMAS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -177,16 +184,19 @@ def test_h4_fp4_is_rounded_by_the_instruction(disassemble, image):
 
 
 def test_h4_no_native_kernel_is_compiled_for_another_gpu():
-    images = {function.image.rstrip("af") for function in named("sm120")}
-    assert images <= {"sm_120", "sm_90"}  # The second has the twins.
-    assert {function.image.removesuffix("f") for function in named("cutlass")} <= {
-        "sm_100",
-        "sm_110",
-    }
+    def images(pattern):
+        return {function.image.rstrip("af") for function in named(pattern)}
+
+    # SM90 has the twins.
+    assert images("sm120") <= {"sm_120", "sm_90"}
+    assert images(TMEM) <= {"sm_100", "sm_110", "sm_90"}
+    assert images("cutlass") <= {"sm_100", "sm_110"}
 
 
 def test_no_main_loop_spills(disassemble):
-    assert not [function for function in named("cutlass") if function.stack_bytes > 0]
+    assert not [
+        function for function in named(f"cutlass|{TMEM}", r"sm_1\w+") if function.stack_bytes > 0
+    ]
     gemms = set(named("8portable|8per_slot|hopper_|sm120"))
     # Only tests run the twins, whose MMAs are emulated. Older GPUs read Blackwell's layout only for
     # weights in place.

@@ -2,31 +2,49 @@
 #pragma once
 
 #include "cuda/tiles.h"
+#include "pack/record_order.h"
 
 namespace anyfp4::core::jobs {
 
+constexpr int kSlabRows = kWarpgroupRows;
+
 struct Design {
   Kernel kernel;
+  Layout layout = Layout::kTiled;
   int shared_bytes;
-  int step_columns;
-  int step_bytes;  // of a row of x
-  int stage_steps;
+  int stage_steps = 1;
   int token_multiple;  // A job's MMAs are as wide as the next multiple of this many tokens.
   int open_jobs;       // the most that a block has at once
   int slice_lines;     // see output.cuh
   bool serves_linear;  // Without that, the kernel has no code for linear layers.
 
   constexpr int strips() const { return kernel.row_warps * kernel.strips; }
+  constexpr bool in_records() const { return is_block_scaled(kernel.input); }
+  constexpr Records records() const { return {kernel.input, layout}; }
+
+  // Jobs take whole bands of slabs, since the Blackwell layout keeps 128 rows' scales together.
+  constexpr int band_slabs() const { return layout == Layout::kBlackwell ? 2 : 1; }
+
+  constexpr int step_columns() const {
+    return in_records() ? records().columns() : core::step_columns(kernel);
+  }
+
+  // Of a row of x, like the next.
+  constexpr int step_bytes() const { return in_records() ? records().bytes() : kInputRowBytes; }
 
   constexpr int64_t quantized_row_bytes(int64_t columns) const {
-    return ceil_div(columns, step_columns) * step_bytes;
+    return ceil_div(columns, step_columns()) * step_bytes();
+  }
+
+  // Of a step, in either layout.
+  constexpr int strip_bytes(int block) const {
+    return step_columns() / 64 * TiledLayout::tile_bytes(block);
   }
 
   // How much of the intermediate a stage holds for quantizing: it takes the place of the inputs or
   // of the weights, whichever has more room in either format.
   constexpr int stage_bytes_to_quantize() const {
-    return std::max(kernel.tokens * step_bytes,
-                    strips() * step_columns / 64 * TiledLayout::tile_bytes(32));
+    return std::max(kernel.tokens * step_bytes(), strips() * strip_bytes(32));
   }
 };
 

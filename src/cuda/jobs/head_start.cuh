@@ -7,7 +7,8 @@
 
 namespace anyfp4::core::jobs {
 
-// For a whole block. `busy` is 32 words of zeros. The ids are older than the sort.
+// For a whole block, and the tiled layout. `busy` is 32 words of zeros. The ids are older than the
+// sort.
 __device__ inline void prefetch_first_job(const Params& params, uint32_t* busy, int thread) {
   const JobGemm& gemm = params.gemms[0];
   const GemmStep& step = gemm.step;
@@ -32,8 +33,8 @@ __device__ inline void prefetch_first_job(const Params& params, uint32_t* busy, 
     expert = 32 * word + __ffs(__ballot_sync(~0U, is_it)) - 1;
   }
   const Packed& weights = step.weights;
-  const int row = gemm.first_slab(row_block) * kSlabRows + thread * kStripRows;
-  const int end = min(gemm.first_slab(row_block + 1) * kSlabRows, weights.geometry.rows);
+  const int row = gemm.first_band(row_block) * kSlabRows + thread * kStripRows;
+  const int end = min(gemm.first_band(row_block + 1) * kSlabRows, weights.geometry.rows);
   if (expert >= step.routing.experts || row >= end) return;
   ptx::prefetch_bytes(
       weights.expert_data(expert) + TiledLayout::tile_offset(weights.geometry, row, 0),

@@ -1,4 +1,4 @@
-// The persistent, warp-specialized kernel of Hopper's MoE layers and of SM120's tiled ones.
+// The persistent, warp-specialized kernel, which a family fits with its GPU's MMAs.
 //
 // Weights are the MMA's A operand and the tokens are its N. A *slab* is 64 rows, a strip to each
 // warp of a warpgroup, and the consumer warpgroups take a block's slabs in turn. An expert's count
@@ -9,12 +9,14 @@
 // The next job's stages are loaded during an epilogue, and a warpgroup that is done starts on them.
 //
 // A family's `Consumer` is a warp's way through the ring, and has:
-//   Config                     see shared.cuh
-//   In                         the MMA's type of x, if that is 16 bits
-//   prepare()                  for the whole block, before its first barrier
-//   ring()                     its place there
-//   multiply()                 a job's sums, [strip][eight tokens][4]
-//   quantize_row<T, kBatch>()  for batches of 2 to kMostPieces; see row_pieces.cuh
+//   Config               see shared.cuh
+//   In                   the MMA's type of x, if that is 16 bits
+//   Sums                 [strip][eight tokens][4], as mma.sync has them
+//   Quantizer            round_row<T, kBatch>(), for 2 to kMostPieces; see row_pieces.cuh
+//   prepare()            for the whole block, before its first barrier
+//   ring()               its place there
+//   multiply()           a job, which leaves the sums of its first strip
+//   take_second_strip()  if it has two: puts the sums of the other in their place
 #pragma once
 
 #include "cuda/jobs/head_start.cuh"
@@ -30,6 +32,7 @@ namespace anyfp4::core::jobs {
 template <typename Consumer, typename Config>
 __device__ __forceinline__ void quantize(const Params& params, const Shared<Config>& shared,
                                          const Job<Config>& job, int warp, Consumer& consumer) {
+  using Quantizer = typename Consumer::Quantizer;
   const Quantizing& step = params.quantizing;
   const uint32_t zeros = ptx::shared_address(&shared.rest.zeros);
   const int batch = pieces_to_a_batch(step.row_bytes);
@@ -41,11 +44,11 @@ __device__ __forceinline__ void quantize(const Params& params, const Shared<Conf
 #pragma unroll 1
     for (; in_stage < step.stage_rows && row < end; in_stage += kWarps, row += kWarps) {
       const uint32_t from = shared.rows_to_quantize(stage) + in_stage * step.row_bytes;
-      with_constant<2, Consumer::kMostPieces, 1>(batch, [&]<int kBatch>() {
+      with_constant<2, Quantizer::kMostPieces, 1>(batch, [&]<int kBatch>() {
         if (params.gemms[0].dtype == Dtype::kBf16) {
-          Consumer::template quantize_row<Bf16, kBatch>(step, row, from, zeros);
+          Quantizer::template round_row<Bf16, kBatch>(step, row, from, zeros);
         } else {
-          Consumer::template quantize_row<Fp16, kBatch>(step, row, from, zeros);
+          Quantizer::template round_row<Fp16, kBatch>(step, row, from, zeros);
         }
       });
     }
@@ -56,7 +59,7 @@ __device__ __forceinline__ void quantize(const Params& params, const Shared<Conf
 template <typename Consumer, typename Config>
 __device__ __forceinline__ void consume(const Params& params, Shared<Config>& shared, int warp) {
   static constexpr Kernel kKernel = Config::kDesign.kernel;
-  Consumer consumer(shared, warp, params.gemms[0].step.weights.scale_code);
+  Consumer consumer(params, shared, warp);
   Output<typename Consumer::In, Config> output(params, shared, warp);
   for (auto jobs = shared.job_ring();; jobs.advance()) {
     jobs.wait_until_full();
@@ -64,11 +67,13 @@ __device__ __forceinline__ void consume(const Params& params, Shared<Config>& sh
     const int tokens = uniform(job.tokens);
     if (tokens == 0) return;
     if (job.quantizes()) {
-      quantize(params, shared, job, warp, consumer);
+      if constexpr (kKernel.quantizes()) quantize(params, shared, job, warp, consumer);
     } else if (warp / 4 < uniform(job.slabs)) {
-      float sums[kKernel.strips][kKernel.tokens / 8][4];
-      consumer.multiply(uniform(job.steps), tokens, sums);
-      output.finish(job, tokens, sums);
+      typename Consumer::Sums sums;
+      consumer.multiply(job, tokens, sums);
+      output.finish(job, tokens, sums[0], [&] {
+        if constexpr (kKernel.strips > 1) consumer.take_second_strip(tokens, sums);
+      });
     } else {
       // If a warpgroup with no rows ran ahead, it would take a barrier's old phase for a new one.
       for_each_stage(consumer.ring(), ceil_div(uniform(job.steps), Shared<Config>::kSteps),

@@ -24,16 +24,20 @@ int experts_of(const GemmStep& step) { return std::max(step.routing.experts, 1);
 
 JobGemm gemm_of(const Design& design, const Launch& launch, const GemmStep& step, Dtype dtype) {
   const auto row_blocks = ceil_div(step.rows(), launch.rows());
-  const int slabs = ceil_div(step.rows(), kSlabRows);
+  const int bands = ceil_div(step.rows(), design.band_slabs() * kSlabRows);
   JobGemm gemm{.step = step,
-               .wide_blocks = static_cast<uint32_t>(slabs % row_blocks),
-               .slabs = slabs / row_blocks,
-               .steps = ceil_div(step.inputs, design.step_columns),
+               .wide_blocks = static_cast<uint32_t>(bands % row_blocks),
+               .bands = bands / row_blocks,
+               .steps = ceil_div(step.inputs, design.step_columns()),
                .dtype = dtype};
+  const int columns = design.stage_steps * design.step_columns();
+  if (design.layout == Layout::kBlackwell) {
+    gemm.weights = maps_of_bands(step.weights, experts_of(step), columns);
+    return gemm;
+  }
   for (int wide = 0; wide <= (gemm.wide_blocks > 0 ? 1 : 0); ++wide) {
     gemm.weights.at(wide) =
-        map_of_weights(step.weights, experts_of(step), (gemm.slabs + wide) * kSlabRows,
-                       design.stage_steps * design.step_columns);
+        map_of_weights(step.weights, experts_of(step), (gemm.bands + wide) * kSlabRows, columns);
   }
   return gemm;
 }
@@ -55,7 +59,7 @@ Params params_of(const Design& design, const Launch& launch, std::span<const Gem
     return params;
   }
   params.tickets = &first.schedule.tally->tickets[first.stage == Stage::kExpertsUp ? 0 : 1];
-  if (first.stage == Stage::kExpertsUp && group == 1) {
+  if (first.stage == Stage::kExpertsUp && group == 1 && design.layout == Layout::kTiled) {
     const int64_t strip_bytes = TiledLayout::tile_offset(first.weights.geometry, kStripRows, 0);
     params.head_bytes = std::min<int64_t>(strip_bytes, kHeadBytes);
     params.finds_experts = first.schedule.slots <= kMostSlotsToSearch;
@@ -97,7 +101,7 @@ Params params_of_both(Sequence& steps, const Design& design, const Work& work, c
                          : std::array{0U, lag(kWavesOfLead)};
   // Where weights stay in L2 too, they push most of the intermediate out before it is spent. Beside
   // FP4 MMAs memory is so slow that any line is worth the try.
-  params.discards = order.group == 1 || is_block_scaled(design.kernel.input);
+  params.discards = order.group == 1 || design.in_records();
   return params;
 }
 
@@ -122,9 +126,20 @@ SumStep sum_of_parts(GemmStep& gemm, int parts, void* rows, Dtype dtype) {
 
 }  // namespace
 
-void run_layer(const Work& work, const Plan& plan, const Design& design, Entry entry,
-               const void* quantizer) {
+void JobsLauncher::prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
+                           const Backend& backend) const {
+  const Design design = code_.design_of(kernel);
+  backend.load(code_.entry(kernel.row, weights.geometry.block, dtype), design.shared_bytes);
+  if (design.in_records()) {
+    prepare_to_quantize(code_.quantize_entry(kernel.input, dtype), kernel.input, backend);
+  } else {
+    prepare_to_quantize(kernel, weights, dtype, backend);
+  }
+}
+
+void JobsLauncher::run(const Work& work, const Plan& plan) const {
   const Kernel& kernel = plan.kernel();
+  const Design design = code_.design_of(kernel);
   const Problem& problem = work.problem;
   const int sm_count = work.backend->device().sm_count;
   const WorkspaceLayout layout = workspace_of(design, plan, problem);
@@ -142,13 +157,15 @@ void run_layer(const Work& work, const Plan& plan, const Design& design, Entry e
   const auto launch = [&](const Params& params) {
     const GemmStep& first = params.gemms[0].step;
     const int64_t jobs = int64_t{first.schedule.tile_count} * params.order.jobs(1);
-    stream.launch(entry(kernel, first.weights, problem.dtype), params,
+    stream.launch(code_.entry(kernel.row, first.weights.geometry.block, problem.dtype), params,
                   std::min<int64_t>(jobs, sm_count), dim3(32, plan.first.threads() / 32),
                   design.shared_bytes);
   };
   const auto quantize = [&](GemmStep& gemm) {
     if (!kernel.quantizes()) return;
-    stream.quantize(quantize_for(gemm, kernel.input, work, layout), quantizer);
+    stream.quantize(
+        quantize_for(gemm, kernel.input, work, layout),
+        design.in_records() ? code_.quantize_entry(kernel.input, problem.dtype) : nullptr);
     gemm.x_stride = design.quantized_row_bytes(gemm.inputs);
   };
   const auto launch_alone = [&](GemmStep gemm) {

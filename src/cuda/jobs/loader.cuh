@@ -6,7 +6,7 @@
 // constants.
 #pragma once
 
-#include "cuda/jobs/shared.cuh"
+#include "cuda/jobs/weight_copies.cuh"
 #include "cuda/ptx/memory.cuh"
 
 namespace anyfp4::core::jobs {
@@ -16,13 +16,16 @@ class Loader {
   using Memory = Shared<Config>;
   static constexpr Design kDesign = Config::kDesign;
   static constexpr Kernel kKernel = kDesign.kernel;
-  static constexpr int kStepBytes = kDesign.step_bytes;
-  static constexpr int kPieces = kStepBytes / 16;
+  static constexpr int kStepBytes = kDesign.step_bytes();
+  static constexpr int kRowBytes = std::min(kStepBytes, kInputRowBytes);  // The rest are scales.
+  static constexpr int kScalePasses =
+      kRowBytes < kStepBytes ? ceil_div(kKernel.tokens, kLoaderThreads) : 0;
+  static constexpr int kPieces = kRowBytes / 16;
   static constexpr bool kSwizzled = kPieces == 8;
   static constexpr int kPassTokens = kLoaderThreads / kPieces;
   static constexpr int kRoundStages = 4 / Memory::kSteps;  // between updates of the addresses
   static constexpr int kStageBytes = Memory::kSteps * kStepBytes;  // of a row of x
-  static_assert(Memory::kSteps == 1 || !kDesign.serves_linear);
+  static_assert(Memory::kSteps == 1 || !(kDesign.serves_linear || kDesign.in_records()));
 
  public:
   __device__ Loader(const Params& params, Memory& shared, int warp)
@@ -72,10 +75,8 @@ class Loader {
   __device__ __forceinline__ void load(const Job<Config>& job, int tokens) {
     const JobGemm& gemm = job.gemm(params_);
     const int stages = ceil_div(uniform(job.steps), Memory::kSteps);
-    const int slabs = uniform(job.slabs);
-    const int first_strip = uniform(job.first_strip);
+    const WeightCopies<Config> weights(job, gemm);
     const int first_step = kDesign.serves_linear ? uniform(job.first_step) : 0;
-    const CUtensorMap* weights = &gemm.weights[slabs - gemm.slabs];
 
     const uint32_t thread = 32 * warp_ + threadIdx.x;
     const uint32_t token = kSwizzled ? 4 * warp_ + threadIdx.x / 8 : thread / kPieces;
@@ -83,15 +84,20 @@ class Loader {
     const bool copies = kSwizzled || token < kPassTokens;
     const auto* x = static_cast<const uint8_t*>(gemm.step.x) + first_step * kStepBytes;
     const auto stride = static_cast<uint32_t>((kKernel.quantizes() ? 1 : 2) * gemm.step.x_stride);
-    const uint8_t* from[kPasses];
+    const uint8_t* from[kPasses + kScalePasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t row = job.x_rows[min(token + pass * kPassTokens, kKernel.tokens - 1)];
       from[pass] = ptx::offset_by(x + 16 * piece, row, stride);
     }
-    const uint32_t to = ptx::shared_address(shared_.inputs) + token * kStepBytes +
+#pragma unroll
+    for (int pass = 0; pass < kScalePasses; ++pass) {
+      const uint32_t row = job.x_rows[min(thread + pass * kLoaderThreads, kKernel.tokens - 1)];
+      from[kPasses + pass] = ptx::offset_by(x + kRowBytes, row, stride);
+    }
+    const uint32_t to = ptx::shared_address(shared_.inputs) + token * kRowBytes +
                         (kSwizzled ? piece ^ token % 8 : piece) * 16;
-    int bytes_left = 2 * gemm.step.inputs - 16 * piece;
+    int bytes_left = 2 * gemm.step.inputs - first_step * kStepBytes - 16 * piece;
 
     const int asks_at = warp_ == 0 ? max(stages - kAskStages, 0) / kRoundStages * kRoundStages : -1;
 #pragma unroll 1
@@ -102,10 +108,8 @@ class Loader {
         if (i > 0 && first + i == stages) return;
         ring_.wait_until_empty();
         if (warp_ == (i + 1) % 3 && ptx::elect()) {
-          ptx::arrive_expecting(ring_.full(), 4 * slabs * Memory::kStripBytes);
-          ptx::copy_box(ptx::shared_address(shared_.weights[ring_.stage()]), weights,
-                        (first_step + first + i) * (Memory::kStripBytes / 8), first_strip,
-                        ring_.full(), params_.cache_policy);
+          weights.copy(ptx::shared_address(shared_.weights[ring_.stage()]), first_step + first + i,
+                       ring_.full(), params_.cache_policy);
         }
         const uint32_t stage_to = to + ring_.stage() * sizeof(typename Memory::Inputs);
 #pragma unroll
@@ -117,11 +121,18 @@ class Loader {
             // Quantized rows are padded to whole steps.
             ptx::copy_async<16>(
                 (stage_to ^ (kSwizzled ? pass % 2 * 64 : 0)) +
-                    (step * kKernel.tokens + pass * kPassTokens) * kStepBytes,
+                    (step * kKernel.tokens + pass * kPassTokens) * kRowBytes,
                 from[pass] + offset,
                 copies && (pass < kPasses - 2 || token + pass * kPassTokens < tokens),
                 kKernel.quantizes() || offset < bytes_left);
           }
+        }
+#pragma unroll
+        for (int pass = 0; pass < kScalePasses; ++pass) {
+          const int own = thread + pass * kLoaderThreads;
+          ptx::copy_async<16>(
+              ptx::shared_address(shared_.inputs[ring_.stage()]) + Memory::scales_of(own),
+              from[kPasses + pass] + i * kStageBytes, own < tokens);
         }
         ptx::arrive_after_copies(ring_.full());
       }

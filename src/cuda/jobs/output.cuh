@@ -25,22 +25,23 @@ class Output {
         warp_(warp),
         buffers_(ptx::shared_address(shared.rest.outputs[warp / 4])) {}
 
-  // A second strip's sums move to the first one's registers, which spares a copy of all the code.
-  __device__ __forceinline__ void finish(const Job<Config>& job, int tokens,
-                                         Sums (&sums)[kKernel.strips]) {
+  // `take_second()` puts a second strip's sums in the first one's registers, which spares a copy of
+  // all the code.
+  template <typename TakeSecond>
+  __device__ __forceinline__ void finish(const Job<Config>& job, int tokens, Sums& sums,
+                                         TakeSecond take_second) {
     static_assert(kKernel.strips <= 2);
     const JobGemm& gemm = job.gemm(params_);
     strip_ = warp_;
     if constexpr (kKernel.strips == 1) {
-      finish_slab(gemm, job, tokens, sums[0]);
+      finish_slab(gemm, job, tokens, sums);
     } else {
       const int strips = 4 * uniform(job.slabs);
 #pragma unroll 1
-      do {
-        finish_slab(gemm, job, tokens, sums[0]);
-#pragma unroll
-        for (int i = 0; i < 4 * kEights; ++i) sums[0][i / 4][i % 4] = sums[1][i / 4][i % 4];
-      } while ((strip_ += kKernel.row_warps) < strips);
+      for (;; take_second()) {
+        finish_slab(gemm, job, tokens, sums);
+        if ((strip_ += kKernel.row_warps) >= strips) break;
+      }
     }
   }
 

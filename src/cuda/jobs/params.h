@@ -9,18 +9,18 @@
 
 namespace anyfp4::core::jobs {
 
-constexpr int kSlabRows = kWarpgroupRows;
-
-// An expert's rows are shared out evenly: the first `wide_blocks` have one slab more.
+// An expert's rows are shared out evenly: the first `wide_blocks` have one band more.
 struct JobGemm {
-  constexpr int first_slab(uint32_t row_block) const {
-    return static_cast<int>(row_block * slabs + std::min(row_block, wide_blocks));
+  constexpr int first_band(uint32_t row_block) const {
+    return static_cast<int>(row_block * bands + std::min(row_block, wide_blocks));
   }
 
-  std::array<CUtensorMap, 2> weights;  // a box is a stage, of a narrow or of a wide block
+  // A box is a stage of a narrow block, and then of a wide one. For the Blackwell layout it is a
+  // stage of a band's codes, and then of its scales.
+  std::array<CUtensorMap, 2> weights;
   GemmStep step;
   uint32_t wide_blocks = 0;
-  int slabs = 0;
+  int bands = 0;
   int steps = 0;               // along K
   Dtype dtype = Dtype::kBf16;  // of the call
 };

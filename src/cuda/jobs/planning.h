@@ -16,11 +16,17 @@ inline bool runs_in_one_launch(const Design& design, const Problem& problem) {
                                          row_bytes <= design.stage_bytes_to_quantize()));
 }
 
+// Whatever the plan and the dtype.
+inline WorkspaceNeeds needs_of(const Design& design, const Problem& problem) {
+  return {.quantizes = design.kernel.quantizes(),
+          .records = design.in_records() ? std::optional(design.records()) : std::nullopt,
+          .quantizes_hidden_in_place = runs_in_one_launch(design, problem)};
+}
+
 inline WorkspaceLayout workspace_of(const Design& design, const Plan& plan,
                                     const Problem& problem) {
-  WorkspaceNeeds needs = usual_needs(plan, problem);
-  needs.in_records = is_block_scaled(design.kernel.input);
-  needs.quantizes_hidden_in_place = runs_in_one_launch(design, problem);
+  WorkspaceNeeds needs = needs_of(design, problem);
+  needs.bf16_partials = has_bf16_partials(plan.arithmetic, problem.dtype);
   if (const int parts = plan.first.k_blocks; parts > 1) {
     needs.parts_of_sums = parts * problem.tokens * problem.outputs();
   }

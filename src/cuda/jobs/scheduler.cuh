@@ -15,6 +15,7 @@ class Scheduler {
   using Memory = Shared<Config>;
   static constexpr Design kDesign = Config::kDesign;
   static constexpr Kernel kKernel = kDesign.kernel;
+  static constexpr int kBandSlabs = kDesign.band_slabs();
 
  public:
   __device__ Scheduler(const Params& params, Memory& shared)
@@ -96,13 +97,21 @@ class Scheduler {
     const uint32_t k_parts = params_.k_parts;
     const uint32_t row_block = kDesign.serves_linear ? place.part / k_parts : place.part;
     const uint32_t k_part = kDesign.serves_linear ? place.part % k_parts : 0;
-    const int first_row = gemm.first_slab(row_block) * kSlabRows;
+    const int first_row = gemm.first_band(row_block) * kBandSlabs * kSlabRows;
 
     Job<Config>& job = shared_.rest.jobs[next_.stage()];
     for (int row = 4 * threadIdx.x; row < min(job.kRows, weights.geometry.rows - first_row);
          row += 4 * 32) {
       const int64_t index = weights.row_index(expert, first_row + row);
-      ptx::copy_async<16>(ptx::shared_address(job.row_scales + row), weights.row_scales + index);
+      const uint32_t scales = ptx::shared_address(job.row_scales + row);
+      if (kDesign.layout == Layout::kBlackwell && weights.expert_scales != nullptr) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          ptx::copy_async<4>(scales + 4 * i, weights.expert_scales + expert);
+        }
+      } else {
+        ptx::copy_async<16>(scales, weights.row_scales + index);
+      }
       ptx::copy_async<16>(ptx::shared_address(job.bias + row), weights.bias + index, true,
                           weights.bias != nullptr && k_part == 0);
     }
@@ -114,7 +123,7 @@ class Scheduler {
       job.tokens = tokens;
       job.first_row = first_row;
       job.first_strip = expert * (weights.geometry.rows / kStripRows) + first_row / kStripRows;
-      job.slabs = gemm.slabs + (row_block < gemm.wide_blocks ? 1 : 0);
+      job.slabs = (gemm.bands + (row_block < gemm.wide_blocks ? 1 : 0)) * kBandSlabs;
       job.steps = gemm.steps;
       if constexpr (kDesign.serves_linear) {
         job.k_part = k_part;

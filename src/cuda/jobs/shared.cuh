@@ -1,5 +1,5 @@
 // What the warps of a block share. A `Config` has the family's kDesign, the kBlock of its weights,
-// and sums_factor(), which undoes what the main loop does to their scales.
+// the Scratch that its consumers need, and sums_factor(), which undoes what they do to the weights.
 #pragma once
 
 #include "cuda/jobs/params.h"
@@ -49,17 +49,16 @@ struct Shared {
   static constexpr Kernel kKernel = kDesign.kernel;
   static constexpr int kWarpgroups = kKernel.row_warps / 4;
   static constexpr int kSteps = kDesign.stage_steps;
-  static constexpr int kStripBytes =  // in a stage
-      kSteps * kDesign.step_columns / 64 * TiledLayout::tile_bytes(Config::kBlock);
+  static constexpr int kStripBytes = kSteps * kDesign.strip_bytes(Config::kBlock);  // in a stage
   static constexpr int kJobs = kDesign.open_jobs;
 
-  using Inputs = uint8_t[kSteps][kKernel.tokens][kDesign.step_bytes];
+  using Inputs = uint8_t[kSteps][kKernel.tokens][kDesign.step_bytes()];
   using Weights = uint8_t[kDesign.strips()][kStripBytes];
 
   struct Rest {
     uint8_t outputs[kWarpgroups][2][kDesign.slice_lines][2 * kSlabRows];
     Job<Config> jobs[kJobs];
-    uint2 table[kKernel.is_fp8() ? 256 : 1];  // of FP8 weights
+    typename Config::Scratch scratch;
     uint4 zeros;
     uint32_t busy_experts[32];  // a bit for each
     uint64_t job_barriers[kJobs][2];
@@ -79,6 +78,14 @@ struct Shared {
     return ptx::shared_address(kBytes <= sizeof(Inputs) ? &inputs[stage][0][0][0]
                                                         : weights[stage][0]);
   }
+
+  // Where a step's codes are swizzled, its scales follow them all, with those of tokens 32 apart
+  // side by side.
+  __device__ static uint32_t scales_of(uint32_t token) {
+    return kKernel.tokens * kInputRowBytes + (token % 32 * (kKernel.tokens / 32) + token / 32) * 16;
+  }
+
+  __device__ static void sync_consumers() { ptx::sync_at(kWarpgroups + 2, 128 * kWarpgroups); }
 
   // A loading warp tells the scheduler that it is near the end of its job.
   __device__ static void ask_for_job() { ptx::arrive_at(kWarpgroups + 1, 64); }

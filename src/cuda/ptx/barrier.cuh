@@ -88,6 +88,15 @@ __device__ inline void copy_box(uint32_t to, const void* tensor_map, int column,
       : "memory");
 }
 
+__device__ inline void copy_box(uint32_t to, const void* tensor_map, int column, int row, int plane,
+                                uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(tensor_map), "r"(column), "r"(row), "r"(plane), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 __device__ inline void store_box(const void* tensor_map, int column, int row, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(
                    tensor_map),

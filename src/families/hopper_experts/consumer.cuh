@@ -18,6 +18,10 @@ struct ConfigOf {
   static constexpr jobs::Design kDesign = design_of(kKernels[kIndex]);
   static constexpr int kBlock = kScaleBlock;
 
+  struct Scratch {
+    uint2 table[kDesign.kernel.is_fp8() ? 256 : 1];  // of FP8 weights
+  };
+
   __device__ static float sums_factor(ScaleCode code) {
     return kDesign.kernel.is_fp8() ? fp8_sums_factor(code) : core::sums_factor(code);
   }
@@ -32,34 +36,32 @@ class Consumer {
   static constexpr bool kReadsAhead = !kKernel.is_fp8();
   // MMAs to decode before any is issued. One other warpgroup can't fill a whole step's gap.
   static constexpr int kBatch = Memory::kWarpgroups == 2 ? 2 : 4;
-  using Sums = float[kKernel.tokens / 8][4];
+  using StripSums = float[kKernel.tokens / 8][4];
 
  public:
   using Config = ConfigOf<kBlock, kIndex>;
   using In = T;
-  static constexpr int kMostPieces = 3;
+  using Sums = StripSums[1];
+  using Quantizer = Fp8Rows<kBlock>;
 
   __device__ static void prepare(Memory& shared, const jobs::Params& params, int thread) {
     if (kKernel.is_fp8() && thread < 256) {
-      shared.rest.table[thread] = fp8_magnitudes(params.gemms[0].step.weights.scale_code, thread);
+      shared.rest.scratch.table[thread] =
+          fp8_magnitudes(params.gemms[0].step.weights.scale_code, thread);
     }
   }
 
-  __device__ Consumer(const Memory& shared, int warp, ScaleCode code)
+  __device__ Consumer(const jobs::Params& params, const Memory& shared, int warp)
       : weights_(ptx::shared_address(shared.weights[0][warp]),
-                 ptx::shared_address(shared.rest.table), code),
+                 ptx::shared_address(shared.rest.scratch.table),
+                 params.gemms[0].step.weights.scale_code),
         ring_(shared.stage_ring()),
         inputs_(jobs::uniform(ptx::operand_address(ptx::shared_address(shared.inputs)))) {}
 
-  __device__ __forceinline__ void multiply(int steps, int tokens, Sums (&sums)[1]) {
+  __device__ __forceinline__ void multiply(const jobs::Job<Config>& job, int tokens, Sums& sums) {
+    const int steps = jobs::uniform(job.steps);
     with_constant<kMultiple, kKernel.tokens, kMultiple>(
         tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums[0]); });
-  }
-
-  template <typename Row, int kPieces>
-  __device__ static void quantize_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
-                                      uint32_t zeros) {
-    round_row<Row, kBlock, kPieces>(step, index, row, zeros);
   }
 
   __device__ auto& ring() { return ring_; }
@@ -75,7 +77,7 @@ class Consumer {
   // The widest tile takes two wgmmas. Unless they meet at the same sum whatever the width, ptxas
   // runs each alone.
   template <int kWidth>
-  __device__ __forceinline__ static void issue(Sums& sums, const uint32_t (&a)[4], uint32_t x,
+  __device__ __forceinline__ static void issue(StripSums& sums, const uint32_t (&a)[4], uint32_t x,
                                                bool add) {
     constexpr int kFirst = kKernel.tokens > 256 ? std::min(kWidth, 128) : kWidth;
     ptx::wgmma<In, kFirst>(sums, a, x, add);
@@ -85,7 +87,7 @@ class Consumer {
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void multiply_at(int steps, Sums& sums) {
+  __device__ __forceinline__ void multiply_at(int steps, StripSums& sums) {
     int done = 0;
     if (kReadsAhead) read_first_step();
 #pragma unroll 1

@@ -47,7 +47,7 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
   const double busy_us = job_us * std::max(jobs / device.sm_count, 1.0);
 
   const double share =
-      design.stage_steps * design.step_columns > 64 ? kShareOfMemoryRate : kShareInShortRuns;
+      design.stage_steps * design.step_columns() > 64 ? kShareOfMemoryRate : kShareInShortRuns;
   const double memory_us =
       load.experts * static_cast<double>(shape.stored_bytes()) / (share * device.bytes_per_us);
   return kLaunchUs + kTailJobs * job_us + overlapped(busy_us, memory_us);

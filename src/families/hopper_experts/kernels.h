@@ -21,8 +21,6 @@ inline constexpr std::array kKernels = {
 constexpr jobs::Design design_of(const Kernel& kernel) {
   return {.kernel = kernel,
           .shared_bytes = kLargeSharedBytes,
-          .step_columns = step_columns(kernel),
-          .step_bytes = kInputRowBytes,
           // Two steps to a stage halve the barriers, and memory is read 10% faster in their longer
           // runs. Wide tiles have no room for that, and a step of FP8 is already as long.
           .stage_steps = !kernel.is_fp8() && kernel.tokens <= 80 ? 2 : 1,

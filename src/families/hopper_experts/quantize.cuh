@@ -11,8 +11,8 @@ namespace anyfp4::core::hopper_experts {
 // pack/fp8_order.h. For blocks of 32 that is a column of four runs, so it transposes. For blocks of
 // 16 it is a pair of columns from two runs.
 template <typename T, int kBlock, int kBatch>
-__device__ inline void round_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
-                                 uint32_t zeros) {
+__device__ inline void round_to_fp8(const jobs::Quantizing& step, uint32_t index, uint32_t row,
+                                    uint32_t zeros) {
   using jobs::kPieceBytes;
   const float largest = jobs::largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
   const float scale = fp8_scale(largest, step.static_scale);
@@ -60,5 +60,16 @@ __device__ inline void round_row(const jobs::Quantizing& step, uint32_t index, u
   const auto start = reinterpret_cast<uintptr_t>(out);
   ptx::discard_whole_lines(start + round_up(step.row_bytes / 2, 128U), start + step.row_bytes);
 }
+
+template <int kBlock>
+struct Fp8Rows {
+  static constexpr int kMostPieces = 3;
+
+  template <typename T, int kBatch>
+  __device__ static void round_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
+                                   uint32_t zeros) {
+    round_to_fp8<T, kBlock, kBatch>(step, index, row, zeros);
+  }
+};
 
 }  // namespace anyfp4::core::hopper_experts

@@ -5,10 +5,10 @@
 // two strips to a warp it is busy for about half of the time, and with one for nine tenths.
 #pragma once
 
+#include "cuda/jobs/records.cuh"
 #include "cuda/jobs/shared.cuh"
 #include "families/sm120_tiled/kernels.h"
 #include "families/sm120_tiled/operands.cuh"
-#include "families/sm120_tiled/records.cuh"
 
 namespace anyfp4::core::sm120_tiled {
 
@@ -16,6 +16,8 @@ template <int kIndex>
 struct ConfigOf {
   static constexpr jobs::Design kDesign = design_of(kKernels[kIndex]);
   static constexpr int kBlock = block_of(kDesign.kernel.input);
+
+  struct Scratch {};
 
   // See halved_scales().
   __device__ static float sums_factor(ScaleCode /*code*/) {
@@ -29,17 +31,19 @@ class Consumer {
   static constexpr Kernel kKernel = kKernels[kIndex];
   static constexpr InputFormat kInput = kKernel.input;
   static constexpr int kMultiple = Memory::kDesign.token_multiple;
-  using Sums = float[kKernel.strips][kKernel.tokens / 8][4];
+  static constexpr int kRecordBytes = Memory::kDesign.records().bytes();
+  static constexpr int kRecordCodeBytes = Memory::kDesign.records().code_bytes();
 
  public:
   using Config = ConfigOf<kIndex>;
   using In = void;
-  static constexpr int kMostPieces = 2;
+  using Sums = float[kKernel.strips][kKernel.tokens / 8][4];
+  using Quantizer = jobs::RecordWriter<kInput, Layout::kTiled>;
 
   __device__ static void prepare(Memory& /*shared*/, const jobs::Params& /*params*/,
                                  int /*thread*/) {}
 
-  __device__ Consumer(const Memory& shared, int warp, ScaleCode /*code*/)
+  __device__ Consumer(const jobs::Params& /*params*/, const Memory& shared, int warp)
       : weights_(ptx::shared_address(shared.weights[0][warp])),
         ring_(shared.stage_ring()),
         codes_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x % 8]) +
@@ -47,7 +51,8 @@ class Consumer {
         scales_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x / 4]) +
                             kRecordCodeBytes)) {}
 
-  __device__ __forceinline__ void multiply(int steps, int tokens, Sums& sums) {
+  __device__ __forceinline__ void multiply(const jobs::Job<Config>& job, int tokens, Sums& sums) {
+    const int steps = jobs::uniform(job.steps);
 #pragma unroll
     for (auto& strip : sums) {
 #pragma unroll
@@ -58,10 +63,9 @@ class Consumer {
     });
   }
 
-  template <typename Row, int kPieces>
-  __device__ static void quantize_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
-                                      uint32_t zeros) {
-    round_row<Row, kInput, kPieces>(step, index, row, zeros);
+  __device__ __forceinline__ void take_second_strip(int /*tokens*/, Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kKernel.tokens / 2; ++i) sums[0][i / 4][i % 4] = sums[1][i / 4][i % 4];
   }
 
   __device__ auto& ring() { return ring_; }

@@ -16,13 +16,13 @@ struct Kernels {
 
 }  // namespace
 
-const void* entry(size_t row) { return entry_of<Kernels, kKernels.size()>(row, Dtype::kBf16); }
+// One kernel serves both dtypes, and the format decides the block.
+const void* entry(size_t row, int /*block*/, Dtype dtype) {
+  return entry_of<Kernels, kKernels.size()>(row, dtype);
+}
 
 const void* quantize_entry(InputFormat format, Dtype dtype) {
-  return visit_block_scaled(format, [&]<InputFormat kInput>() {
-    return reinterpret_cast<const void*>(dtype == Dtype::kBf16 ? quantize_records<Bf16, kInput>
-                                                               : quantize_records<Fp16, kInput>);
-  });
+  return jobs::records_entry<Layout::kTiled>(format, dtype);
 }
 
 }  // namespace anyfp4::core::sm120_tiled

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "cuda/jobs/design.h"
-#include "pack/record_order.h"
 
 namespace anyfp4::core::sm120_tiled {
 
@@ -21,17 +20,13 @@ inline constexpr std::array kKernels = {
 constexpr jobs::Design design_of(const Kernel& kernel) {
   return {.kernel = kernel,
           .shared_bytes = kPortableSharedBytes,
-          .step_columns = record_columns(kernel.input),
-          .step_bytes = kRecordBytes,
-          .stage_steps = 1,
           .token_multiple = 16,
           .open_jobs = 2,
           .slice_lines = 16,
           .serves_linear = true};
 }
 
-// One serves both dtypes.
-const void* entry(size_t row);
+const void* entry(size_t row, int block, Dtype dtype);
 
 // Takes a QuantizeStep, and writes records.
 const void* quantize_entry(InputFormat format, Dtype dtype);
