@@ -150,7 +150,7 @@ TEST_P(DeviceTest, SmallLayersInEveryCountOfPartsOfK) {
   if (device.capability < 100) GTEST_SKIP() << "needs a Blackwell GPU or a twin of one";
   for (const auto& [format, dtype] :
        {std::pair{kFormats[0], Dtype::kBf16}, {kFormats[2], Dtype::kFp16}}) {
-    const LayerSpec spec = random().linear(sized(format, 80, 1024 + 96), true);
+    const LayerSpec spec = random().linear(sized(format, 80, 2048 + 96), true);
     const Inputs inputs = random_inputs(random(), spec, 21, 1, dtype);
     Reference reference(spec, inputs);
     int runs = 0;

@@ -168,7 +168,10 @@ TEST_P(DeviceTest, F3MoreJobsThanFreeSms) {
   const Trial other_trial(other, inputs);
   const int calls = on_gpu() ? 100 : 2;
   for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-    if (on_gpu() && !is_named(layer.plan(trial.call()).kernel(), "sm90_experts")) return;
+    const Kernel& kernel = layer.plan(trial.call()).kernel();
+    if (on_gpu() && !is_named(kernel, "sm90_experts") && !is_persistent_on_blackwell(kernel)) {
+      return;
+    }
     const std::pair alone(run(layer, trial), run(other, other_trial));
     trial.poison();
     other_trial.poison();
