@@ -6,7 +6,7 @@ import cases
 import engine
 import pytest
 import torch
-from anyfp4._vllm import all_to_all
+from anyfp4._vllm import all_to_all, moe
 from checkpoints import expect_from_pretrained
 from vllm.model_executor.layers.fused_moe import prepare_finalize
 
@@ -43,6 +43,11 @@ class Widening(prepare_finalize.BatchedPrepareAndFinalize):
         super().finalize(output, results[..., : output.shape[1]], *rest)
 
 
+def _keep_shared_experts_apart():
+    """As happens where the back end is known at load."""
+    moe.Fp4MoeMethod._can_take_shared = lambda _: False
+
+
 def _batched(llm):
     for layer in _experts(llm):
         transport = Widening(len(engine.PROMPT), layer.local_num_experts, 1, rank=0)
@@ -52,7 +57,8 @@ def _batched(llm):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_batched_form(name):
-    expect_from_pretrained(cases.FIXTURES / name, engine.run(cases.FIXTURES / name, job=_batched))
+    rows = engine.run(cases.FIXTURES / name, job=_batched, before=_keep_shared_experts_apart)
+    expect_from_pretrained(cases.FIXTURES / name, rows)
 
 
 def test_a_back_end_that_our_experts_do_not_suit_is_refused():

@@ -89,7 +89,7 @@ class _Moved(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, experts: nn.MoE, names: list[str]) -> None:
         super().__init__()
-        vars(self)["_experts"] = experts  # not as a child, which would be saved again
+        self.__dict__["_experts"] = experts  # not as a child, which would be saved again
         self._prefixes = tuple(f"shared.{name}." for name in names)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
