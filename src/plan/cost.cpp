@@ -10,6 +10,13 @@ const Fitted kQuantizeBytesPerValue("plan: kQuantizeBytesPerValue", 2.597);
 // The rows are read, and half of their writing is hidden.
 const Fitted kSumPasses("plan: kSumPasses", 1.5);
 
+// With the writing of its rows.
+double estimate_sum_us(const Plan& plan, const Problem& problem, const Device& device) {
+  const double bytes = plan.load.slots * static_cast<double>(problem.down.rows) *
+                       (has_bf16_partials(plan.arithmetic, problem.dtype) ? 2 : 4);
+  return kLaunchUs + kSumPasses * bytes / device.bytes_per_us;
+}
+
 }  // namespace
 
 double launch_us() { return kLaunchUs; }
@@ -21,19 +28,12 @@ double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, cons
                          device.bytes_per_us;
 }
 
-// With the writing of the sum's rows.
-double estimate_sort_and_sum_us(const Plan& plan, const Problem& problem, const Device& device) {
-  const double bytes = plan.load.slots * static_cast<double>(problem.down.rows) *
-                       (has_bf16_partials(plan.arithmetic, problem.dtype) ? 2 : 4);
-  return kLaunchUs + kSumPasses * bytes / device.bytes_per_us + (plan.sorts ? kSortUs : 0.0);
-}
-
 double estimate_passes_us(const Plan& plan, const Problem& problem, const Device& device,
-                          GemmEstimate gemm_us) {
+                          const GemmEstimate& gemm_us) {
   const double first_us = gemm_us(plan.first, problem.first, plan.load, device);
   if (!problem.is_moe()) return first_us;
   return first_us + gemm_us(plan.down, problem.down, plan.load.of_down(), device) +
-         estimate_sort_and_sum_us(plan, problem, device);
+         (estimate_sum_us(plan, problem, device) + (plan.sorts ? kSortUs : 0.0));
 }
 
 }  // namespace anyfp4::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 
 #include "plan/device.h"
 #include "plan/fitted.h"
@@ -21,14 +22,12 @@ inline double overlapped(double a, double b) {
 double estimate_quantize_us(const Kernel& kernel, const WeightShape& shape, const Load& load,
                             const Device& device);
 
-double estimate_sort_and_sum_us(const Plan& plan, const Problem& problem, const Device& device);
-
 // One GEMM, with the quantizing of its input.
-using GemmEstimate = double (*)(const Launch& launch, const WeightShape& shape, const Load& load,
-                                const Device& device);
+using GemmEstimate = std::function<double(const Launch& launch, const WeightShape& shape,
+                                          const Load& load, const Device& device)>;
 
 // A whole layer: its GEMMs and, for an MoE, the sort and the weighted sum.
 double estimate_passes_us(const Plan& plan, const Problem& problem, const Device& device,
-                          GemmEstimate gemm_us);
+                          const GemmEstimate& gemm_us);
 
 }  // namespace anyfp4::core

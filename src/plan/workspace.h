@@ -52,13 +52,10 @@ inline WorkspaceLayout usual_workspace(const Problem& problem) {
 }
 
 // What one of those kernels takes of that.
-inline WorkspaceNeeds usual_needs(const Plan& plan, const Problem& problem) {
-  return {.quantizes = plan.kernel().quantizes(),
-          .bf16_partials = has_bf16_partials(plan.arithmetic, problem.dtype)};
-}
-
 inline WorkspaceLayout usual_workspace(const Plan& plan, const Problem& problem) {
-  return {problem, usual_needs(plan, problem)};
+  return {problem,
+          {.quantizes = plan.kernel().quantizes(),
+           .bf16_partials = has_bf16_partials(plan.arithmetic, problem.dtype)}};
 }
 
 }  // namespace anyfp4::core

@@ -168,20 +168,18 @@ void JobsLauncher::run(const Work& work, const Plan& plan) const {
         design.in_records() ? code_.quantize_entry(kernel.input, problem.dtype) : nullptr);
     gemm.x_stride = design.quantized_row_bytes(gemm.inputs);
   };
-  const auto launch_alone = [&](GemmStep gemm) {
-    quantize(gemm);
-    launch(params_of(design, plan.first, {&gemm, 1}, problem.dtype));
-  };
 
-  stream.start(steps);
   if (problem.is_moe() && runs_in_one_launch(design, problem)) {
+    stream.start(steps);
     quantize(steps.first);
     launch(params_of_both(steps, design, work, plan));
-  } else {
-    launch_alone(steps.first);
-    if (problem.is_moe()) launch_alone(steps.down);
+    return stream.sum(steps.sum);
   }
-  if (problem.is_moe() || parts > 1) stream.sum(steps.sum);
+  stream.run(steps, plan, [&](GemmStep gemm, const Launch& /*launch*/) {
+    quantize(gemm);
+    launch(params_of(design, plan.first, {&gemm, 1}, problem.dtype));
+  });
+  if (parts > 1) stream.sum(steps.sum);
 }
 
 }  // namespace anyfp4::core::jobs

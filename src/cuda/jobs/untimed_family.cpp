@@ -84,14 +84,13 @@ Plan UntimedFamily::arrange(const Kernel& kernel, const Problem& problem,
 double UntimedFamily::estimate_us(const Plan& plan, const Problem& problem,
                                   const Device& device) const {
   const Kernel& kernel = plan.kernel();
-  double us = estimate_quantize_us(kernel, problem.first, plan.load, device) +
-              estimate_gemm_us(plan.first, problem.first, plan.load, device);
-  if (!problem.is_moe()) return us;
-  if (!runs_in_one_launch(design(kernel), problem)) {
+  const auto gemm_us = [this](const auto&... arguments) { return estimate_gemm_us(arguments...); };
+  double us = estimate_passes_us(plan, problem, device, gemm_us) +
+              estimate_quantize_us(kernel, problem.first, plan.load, device);
+  if (problem.is_moe() && !runs_in_one_launch(design(kernel), problem)) {
     us += estimate_quantize_us(kernel, problem.down, plan.load.of_down(), device);
   }
-  return us + estimate_gemm_us(plan.down, problem.down, plan.load.of_down(), device) +
-         estimate_sort_and_sum_us(plan, problem, device);
+  return us;
 }
 
 size_t UntimedFamily::workspace_bytes(const Problem& problem, const Device& device) const {
