@@ -1,6 +1,5 @@
 """SGLang's options, as far as they bear on our layers."""
 
-import json
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -45,9 +44,6 @@ def settle(arguments: Any) -> None:
         if (value := getattr(arguments, name)) not in allowed:
             option = f"--{name.replace('_', '-')} {value}".removesuffix(" True")
             raise ValueError(f"--quantization anyfp4 doesn't support {option}")
-    if "quantization_config" in json.loads(arguments.json_model_override_args):
-        cause = "doesn't support overriding quantization_config: set ANYFP4_PRECISION"
-        raise ValueError(f"--quantization anyfp4 {cause}")
     # With that runner, routing gives plain ids and weights. None of its kernels runs.
     arguments.moe_runner_backend, arguments.moe_a2a_backend = "triton", "none"
     arguments.disable_shared_experts_fusion = True

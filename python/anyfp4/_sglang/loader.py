@@ -1,6 +1,7 @@
 """Makes SGLang build a model with our layers, and load it from the library's reader."""
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -15,17 +16,10 @@ from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_server_args
 
 from .._hub import find_folder
+from .._source import FUSED, Source
 from .._tensors import Named
 from .arguments import require_known_release
 from .methods import Fp4LinearMethod, Fp4MoeMethod
-from .source import Source
-
-# Most models don't say what they fuse.
-FUSED = {
-    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-    "gate_up_proj": ["gate_proj", "up_proj"],
-    "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
-}
 
 
 class AnyFp4Config(QuantizationConfig):  # type: ignore[misc]
@@ -39,10 +33,7 @@ class AnyFp4Config(QuantizationConfig):  # type: ignore[misc]
             return Fp4MoeMethod(self.source, described) if described["op"] == "moe" else None
         if not isinstance(layer, LinearBase):
             return None
-        parent, dot, last = prefix.rpartition(".")
-        parts = [parent + dot + own for own in self.packed_modules_mapping.get(last, ())]
-        # Latent attention multiplies by parts of kv_b_proj's weight itself.
-        if last != "kv_b_proj" and any(self.source.tag(own) for own in ([prefix], parts) if own):
+        if self.source.tag(prefix, self.packed_modules_mapping):
             return Fp4LinearMethod(self.source, prefix)
         return UnquantizedLinearMethod()
 
@@ -79,6 +70,7 @@ def _get_quant_config(
         return original(model_config, load_config, fused, *rest)
     hub = {"revision": model_config.revision, "cache_dir": load_config.download_dir}
     source = Source(find_folder(model_config.model_path, **hub))
+    source.refuse_overrides(json.loads(get_server_args().json_model_override_args))
     cache = get_server_args().kv_cache_dtype
     if cache not in ("auto", "bf16", "bfloat16") and source.has_cache_scales():
         raise ValueError(
