@@ -120,6 +120,20 @@ def test_a_bias_that_sglang_has_no_place_for_is_refused(tmp_path):
         pass
 
 
+def test_experts_that_sglang_keeps_in_a_module_of_the_models_own_are_refused(tmp_path):
+    """They would get no weights, and it would serve from whatever their memory held."""
+    architectures.build("afmoe").save_pretrained(folder := tmp_path / "shared")
+    tensors = {key: own for key, own in read_tensors(folder).items() if "shared_experts" not in key}
+    config = read_config(folder) | {"num_shared_experts": 0, "sliding_window": 16}
+    plain = write_model(tmp_path / "plain", tensors, config)
+    subprocess.run([PROGRAM, "quantize", plain, tmp_path / "fp4"], check=True)
+    with (
+        pytest.raises(RuntimeError, match="experts: the engine has them in a module that"),
+        serving(tmp_path / "fp4", "--skip-tokenizer-init"),
+    ):
+        pass
+
+
 def test_a_trained_model_answers_a_chat_request(tmp_path):
     try:
         source = find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -85,12 +85,14 @@ def _get_all_weights(self: Any, original: Any, model_config: Any, model: Any) ->
     if model_config.quantization != "anyfp4":
         yield from original(self, model_config, model)
         return
+    source = vars(model_config).pop("anyfp4_source")
+    source.require_experts_placed(name for name, _ in model.named_modules())
     for module in model.modules():
         if isinstance(getattr(module, "quant_method", None), Fp4LinearMethod):
             module.quant_method.expect_bias(module)
     # New weights for a running server would never reach the packed ones.
     model._derived_weight_cache_error = "--quantization anyfp4 doesn't support updating weights"
-    yield from vars(model_config).pop("anyfp4_source").tensors()
+    yield from source.tensors()
 
 
 def _unpadded(pad: Callable[..., Any], model_config: Any, *rest: Any) -> Any:
