@@ -5,9 +5,10 @@ column of *tags* instead, one for each row. The model renames, fuses and shards 
 the rows, and the tags that arrive say which rows to pack, straight from the files.
 """
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -87,12 +88,16 @@ class Source:
         if (found := (layer["experts"], layer["inputs"], layer["intermediate"])) != expected:
             raise self.error(layer["name"], f"it is {found}, but the engine makes it {expected}")
 
-    def require_experts_placed(self, modules: Iterable[str]) -> None:
-        """Experts that stayed the engine's got no tensors, and it may not have noticed."""
-        blocks = set(map(_block_of, modules))
+    def account_for(self, model: torch.nn.Module) -> None:
+        """Refuses or reports the FP4 layers in it that stayed the engine's."""
+        blocks = {_block_of(name) for name, _ in model.named_modules()}
+        # Experts get no tensors, and the engine may not notice.
         for name in self.experts:
             if name not in self._placed and _block_of(name) in blocks:
                 raise self.error(name, "the engine has them in a module that anyfp4 doesn't know")
+        if expanded := [name for name in self._linear - self._tagged if _block_of(name) in blocks]:
+            message = "Expanding %d FP4 matrices, such as %r: the engine keeps their layers"
+            logging.getLogger("anyfp4").warning(message, len(expanded), min(expanded))
 
     def refuse_overrides(self, config: dict[str, Any]) -> None:
         if "quantization_config" in config:

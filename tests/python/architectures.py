@@ -245,8 +245,8 @@ def tiny_config(name):
     return kind.from_dict(values)
 
 
-def build(name):
-    config = tiny_config(name)
+def build(name, config=None):
+    config = config or tiny_config(name)
     kind = (IMAGE_TEXT if name in IMAGE_TYPES else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
     with torch.device("meta"):
         count = kind(config).num_parameters()

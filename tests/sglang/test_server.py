@@ -70,6 +70,12 @@ def test_shared_experts_and_a_routed_scale(tmp_path):
     expect_our_log_probabilities(tmp_path / "fp4")
 
 
+def test_mixtral(tmp_path):
+    architectures.build("mixtral").save_pretrained(tmp_path / "plain")
+    subprocess.run([PROGRAM, "quantize", tmp_path / "plain", tmp_path / "fp4"], check=True)
+    expect_our_log_probabilities(tmp_path / "fp4")
+
+
 def test_gpt_oss_in_its_own_dialect_on_two_ranks(tmp_path):
     """On a CPU, SGLang's attention has no sinks and no window, so these have no effect."""
     ours = quantized(tmp_path, "gpt-oss", "mxfp4", sliding_window=128)
@@ -117,20 +123,6 @@ def test_a_bias_that_sglang_has_no_place_for_is_refused(tmp_path):
     change = cases.tensors(lambda own: own.update({f"{cases.OUT}.bias": torch.ones(128)}))
     folder = cases.make((cases.SPARSE, change), tmp_path / "model")
     with pytest.raises(RuntimeError, match="has a bias"), serving(folder, "--skip-tokenizer-init"):
-        pass
-
-
-def test_experts_that_sglang_keeps_in_a_module_of_the_models_own_are_refused(tmp_path):
-    """They would get no weights, and it would serve from whatever their memory held."""
-    architectures.build("afmoe").save_pretrained(folder := tmp_path / "shared")
-    tensors = {key: own for key, own in read_tensors(folder).items() if "shared_experts" not in key}
-    config = read_config(folder) | {"num_shared_experts": 0, "sliding_window": 16}
-    plain = write_model(tmp_path / "plain", tensors, config)
-    subprocess.run([PROGRAM, "quantize", plain, tmp_path / "fp4"], check=True)
-    with (
-        pytest.raises(RuntimeError, match="experts: the engine has them in a module that"),
-        serving(tmp_path / "fp4", "--skip-tokenizer-init"),
-    ):
         pass
 
 

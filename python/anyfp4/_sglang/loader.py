@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.configs import update_config
 from sglang.srt.layers import quantization
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -13,6 +14,7 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
+from sglang.srt.models.mixtral import MixtralForCausalLM
 from sglang.srt.runtime_context import get_server_args
 
 from .._hub import find_folder
@@ -86,7 +88,7 @@ def _get_all_weights(self: Any, original: Any, model_config: Any, model: Any) ->
         yield from original(self, model_config, model)
         return
     source = vars(model_config).pop("anyfp4_source")
-    source.require_experts_placed(name for name, _ in model.named_modules())
+    source.account_for(model)
     for module in model.modules():
         if isinstance(getattr(module, "quant_method", None), Fp4LinearMethod):
             module.quant_method.expect_bias(module)
@@ -95,9 +97,22 @@ def _get_all_weights(self: Any, original: Any, model_config: Any, model: Any) ->
     yield from source.tensors()
 
 
-def _unpadded(pad: Callable[..., Any], model_config: Any, *rest: Any) -> Any:
-    """On a CPU, SGLang widens layers to suit its own kernels."""
-    return model_config if model_config.quantization == "anyfp4" else pad(model_config, *rest)
+def _unpadded_heads(pad: Callable[..., Any], config: Any, load_config: Any, ranks: int) -> Any:
+    """On a CPU, SGLang pads them to suit the ranks. It must still run: models read what it sets."""
+    return pad(config, load_config, 1 if config.quantization == "anyfp4" else ranks)
+
+
+def _unpadded_mlps(pad: Callable[..., Any], config: Any, *rest: Any) -> Any:
+    """It widens these to suit its own kernels. A vision tower's config has no quantization."""
+    return config if getattr(config, "quantization", None) == "anyfp4" else pad(config, *rest)
+
+
+def _with_fused_experts(find: Callable[..., Any], model_config: Any) -> Any:
+    """For a quantization that it doesn't know, SGLang makes Mixtral's experts of linear layers."""
+    found = find(model_config)
+    if model_config.quantization == "anyfp4" and found[1] == "QuantMixtralForCausalLM":
+        return MixtralForCausalLM, "MixtralForCausalLM"
+    return found
 
 
 @functools.cache
@@ -106,10 +121,14 @@ def _install() -> None:
     for table in (quantization.QUANTIZATION_METHODS, quantization.CPU_QUANTIZATION_METHODS):
         table["anyfp4"] = AnyFp4Config
     loader.get_quant_config = functools.partial(_get_quant_config, loader.get_quant_config)
+    find = loader.get_model_architecture
+    loader.get_model_architecture = functools.partial(_with_fused_experts, find)
     default = loader.DefaultModelLoader
     default._get_all_weights = functools.partialmethod(_get_all_weights, default._get_all_weights)
     pad = model_runner.adjust_config_with_unaligned_cpu_tp
-    model_runner.adjust_config_with_unaligned_cpu_tp = functools.partial(_unpadded, pad)
+    model_runner.adjust_config_with_unaligned_cpu_tp = functools.partial(_unpadded_heads, pad)
+    pad = update_config.update_intermediate_size
+    update_config.update_intermediate_size = functools.partial(_unpadded_mlps, pad)
 
 
 def take_over(model_config: Any) -> None:

@@ -37,7 +37,7 @@ class Takeover:
                     self._taken[module] = Fp4Experts(self._source, name, module, described)
 
     def finish(self, model: Any, precision: str | None) -> None:
-        self._source.require_experts_placed(name for name, _ in model.named_modules())
+        self._source.account_for(model)
         device, proven = next(model.parameters()).device, set()
         for layer in [self._taken[own] for own in model.modules() if own in self._taken]:
             if (kind := layer.name.rpartition(".")[2]) not in proven:
