@@ -131,9 +131,10 @@ def test_a_second_process_gets_the_adapter(engine, start, name, ep, tmp_path):
     expect_dequantized_modules(engine, llm, dequantize(folder, tmp_path / "plain"))
 
 
-def test_a_stage_of_a_pipeline_packs_only_its_layers(start, tmp_path):
+def test_a_stage_of_a_pipeline_packs_only_its_layers(start, tmp_path, caplog):
     llm = start(quantized(tmp_path, "qwen3-moe"), pipeline_parallel_size=2)
     assert list(ours_in(llm)) == ["model.layers.0.self_attn.qkv_proj", OUT, EXPERTS]
+    assert "Expanding" not in caplog.text
 
 
 def test_a_model_that_builds_its_text_part_as_a_model(engine, start, tmp_path):

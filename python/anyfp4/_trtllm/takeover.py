@@ -28,8 +28,8 @@ class Takeover:
             if module in self._taken:  # A vision model's text part was built, and taken, before.
                 continue
             # Subclasses multiply by the weight themselves. What another stage of the pipeline runs
-            # has no parameters.
-            if type(module) is Linear and module._parameters and self._source.tag(name):
+            # has no parameters. It is tagged all the same, or it would be expanded for nothing.
+            if type(module) is Linear and self._source.tag(name) and module._parameters:
                 self._taken[module] = Fp4Linear(self._source, name, module)
             elif isinstance(module, ConfigurableMoE):
                 described = self._source.experts_in(name)
