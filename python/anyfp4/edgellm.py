@@ -9,8 +9,9 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
-from ._program import printable
+from ._launch import launch
 
 RELEASE = "0.11."
 LIBRARY = Path(__file__).with_name("libanyfp4_tensorrt.so")
@@ -60,18 +61,13 @@ def install() -> None:
     engine_build._CACHE_LAYOUT_VERSION = f"{engine_build._CACHE_LAYOUT_VERSION} anyfp4"
 
 
+def _program() -> Any:
+    install()
+    return importlib.import_module(COMMANDS[sys.argv.pop(1)]).main
+
+
 def main() -> int:
-    if sys.argv[1:2] not in ([name] for name in COMMANDS):
-        print(f"usage: {__doc__.splitlines()[-1]}", file=sys.stderr)
-        return 0 if sys.argv[1:] in (["-h"], ["--help"]) else 2
-    try:
-        install()
-        command = importlib.import_module(COMMANDS[sys.argv.pop(1)])
-    except (ImportError, OSError, RuntimeError) as error:
-        print(f"anyfp4: {printable(str(error))}", file=sys.stderr)
-        return 2
-    command.main()
-    return 0
+    return launch(__doc__, COMMANDS, _program)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@ python -m anyfp4.trtllm serve MODEL [OPTIONS]
 """
 
 import functools
-import sys
 from typing import Any
 
 from ._engines import asked_precision
-from ._program import printable
+from ._launch import launch
 from ._trtllm import require_known_release
 
 
@@ -33,18 +32,15 @@ def install() -> None:
     LLM.__init__ = with_our_loader
 
 
+def _server() -> Any:
+    install()
+    from tensorrt_llm.commands.serve import main as serve
+
+    return serve
+
+
 def main() -> int:
-    if sys.argv[1:2] != ["serve"]:
-        print(f"usage: {__doc__.splitlines()[-1]}", file=sys.stderr)
-        return 0 if sys.argv[1:] in (["-h"], ["--help"]) else 2
-    try:
-        install()
-        from tensorrt_llm.commands.serve import main as serve
-    except (ImportError, RuntimeError) as error:
-        print(f"anyfp4: {printable(str(error))}", file=sys.stderr)
-        return 2
-    serve()
-    return 0
+    return launch(__doc__, ["serve"], _server)
 
 
 if __name__ == "__main__":
