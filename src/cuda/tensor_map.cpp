@@ -23,8 +23,8 @@ int driver_version() {
 
 }  // namespace
 
-CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions,
-                   CUtensorMapSwizzle swizzle) {
+void map_tensor(CUtensorMap& map, const void* data, std::initializer_list<Dimension> dimensions,
+                CUtensorMapSwizzle swizzle) {
   static const auto encode = find_encoder();
   static const int driver = driver_version();
   std::array<cuuint64_t, 3> sizes{};
@@ -39,7 +39,6 @@ CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions
     box[rank++] = dimension.box;
     bytes += (dimension.size - 1) * dimension.stride_bytes;
   }
-  CUtensorMap map{};
   const CUresult status = encode(
       &map, strides[0] == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64, rank,
       const_cast<void*>(data), sizes.data(), &strides[1], box.data(), steps.data(),
@@ -51,33 +50,34 @@ CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions
   }
   // Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB. CUTLASS clears it too.
   if (driver <= 13010 && bytes < int64_t{128} * 1024) map.opaque[1] &= ~(cuuint64_t{1} << 21);
-  return map;
 }
 
-CUtensorMap map_of_weights(const Packed& weights, int experts, int box_rows, int box_columns) {
+void map_weights(CUtensorMap& map, const Packed& weights, int experts, int box_rows,
+                 int box_columns) {
   const Geometry geometry = weights.geometry;
   const int64_t strip_bytes = TiledLayout::tile_offset(geometry, kStripRows, 0);
   const int64_t strips = int64_t{geometry.rows / kStripRows} * experts;
   const int box_bytes = box_columns / 64 * TiledLayout::tile_bytes(geometry.block);
-  return map_of(weights.data,
-                {{strip_bytes / 8, 8, box_bytes / 8}, {strips, strip_bytes, box_rows / kStripRows}},
-                CU_TENSOR_MAP_SWIZZLE_NONE);
+  map_tensor(map, weights.data,
+             {{strip_bytes / 8, 8, box_bytes / 8}, {strips, strip_bytes, box_rows / kStripRows}},
+             CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-std::array<CUtensorMap, 2> maps_of_bands(const Packed& weights, int experts, int box_columns) {
+void map_bands(std::array<CUtensorMap, 2>& maps, const Packed& weights, int experts,
+               int box_columns) {
   constexpr int kRows = BlackwellLayout::kRowMultiple;
   const auto [rows, columns, block] = weights.geometry;
   const int64_t band_scales = int64_t{kRows} * columns / block;
-  return {map_of(weights.data,
-                 {{columns / 4, 2, box_columns / 4},
-                  {rows, columns / 2, kRows},
-                  {experts, weights.expert_bytes, 1}},
-                 box_columns == 256 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B),
-          map_of(weights.scales,
-                 {{band_scales / 8, 8, kRows * box_columns / block / 8},
-                  {rows / kRows, band_scales, 1},
-                  {experts, weights.expert_scale_bytes, 1}},
-                 CU_TENSOR_MAP_SWIZZLE_NONE)};
+  map_tensor(maps[0], weights.data,
+             {{columns / 4, 2, box_columns / 4},
+              {rows, columns / 2, kRows},
+              {experts, weights.expert_bytes, 1}},
+             box_columns == 256 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
+  map_tensor(maps[1], weights.scales,
+             {{band_scales / 8, 8, kRows * box_columns / block / 8},
+              {rows / kRows, band_scales, 1},
+              {experts, weights.expert_scale_bytes, 1}},
+             CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace anyfp4::core

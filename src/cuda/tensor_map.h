@@ -1,4 +1,7 @@
 // Descriptions of tensors for TMA, which fills whatever lies outside with zeros.
+//
+// They are written in place, since the driver needs them aligned to 64 bytes. In `map = make()`,
+// GCC 12 aligns the result to only 16, as it does for a struct that holds one.
 #pragma once
 
 #include <cuda.h>
@@ -18,15 +21,17 @@ struct Dimension {
 };
 
 // The first dimension is the contiguous one. Call DeviceScope::bind_context() first.
-CUtensorMap map_of(const void* data, std::initializer_list<Dimension> dimensions,
-                   CUtensorMapSwizzle swizzle);
+void map_tensor(CUtensorMap& map, const void* data, std::initializer_list<Dimension> dimensions,
+                CUtensorMapSwizzle swizzle);
 
 // [experts x strips][a strip's bytes]
-CUtensorMap map_of_weights(const Packed& weights, int experts, int box_rows, int box_columns);
+void map_weights(CUtensorMap& map, const Packed& weights, int experts, int box_rows,
+                 int box_columns);
 
 // For the Blackwell layout, [experts][rows][codes] and [experts][128 rows][their scales]. A box has
 // 128 rows, and their codes are swizzled.
-std::array<CUtensorMap, 2> maps_of_bands(const Packed& weights, int experts, int box_columns);
+void map_bands(std::array<CUtensorMap, 2>& maps, const Packed& weights, int experts,
+               int box_columns);
 
 // For TMA's loads of weights that so many tiles of tokens read. Those that are read once shouldn't
 // push anything else out of L2. The values are what Hopper's createpolicy gives.

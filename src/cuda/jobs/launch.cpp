@@ -22,24 +22,23 @@ constexpr int kMostSlotsToSearch = 4096;  // With more, nearly every expert has 
 
 int experts_of(const GemmStep& step) { return std::max(step.routing.experts, 1); }
 
-JobGemm gemm_of(const Design& design, const Launch& launch, const GemmStep& step, Dtype dtype) {
+void describe(JobGemm& gemm, const Design& design, const Launch& launch, const GemmStep& step,
+              Dtype dtype) {
   const auto row_blocks = ceil_div(step.rows(), launch.rows());
   const int bands = ceil_div(step.rows(), design.band_slabs() * kSlabRows);
-  JobGemm gemm{.step = step,
-               .wide_blocks = static_cast<uint32_t>(bands % row_blocks),
-               .bands = bands / row_blocks,
-               .steps = ceil_div(step.inputs, design.step_columns()),
-               .dtype = dtype};
+  gemm = {.step = step,
+          .wide_blocks = static_cast<uint32_t>(bands % row_blocks),
+          .bands = bands / row_blocks,
+          .steps = ceil_div(step.inputs, design.step_columns()),
+          .dtype = dtype};
   const int columns = design.stage_steps * design.step_columns();
   if (design.layout == Layout::kBlackwell) {
-    gemm.weights = maps_of_bands(step.weights, experts_of(step), columns);
-    return gemm;
+    return map_bands(gemm.weights, step.weights, experts_of(step), columns);
   }
   for (int wide = 0; wide <= (gemm.wide_blocks > 0 ? 1 : 0); ++wide) {
-    gemm.weights.at(wide) =
-        map_of_weights(step.weights, experts_of(step), (gemm.bands + wide) * kSlabRows, columns);
+    map_weights(gemm.weights.at(wide), step.weights, experts_of(step),
+                (gemm.bands + wide) * kSlabRows, columns);
   }
-  return gemm;
 }
 
 Params params_of(const Design& design, const Launch& launch, std::span<const GemmStep> steps,
@@ -50,7 +49,7 @@ Params params_of(const Design& design, const Launch& launch, std::span<const Gem
                 .cache_policy = cache_policy_for(group),
                 .k_parts = launch.k_blocks};
   for (size_t i = 0; i < steps.size(); ++i) {
-    params.gemms[i] = gemm_of(design, launch, steps[i], dtype);
+    describe(params.gemms[i], design, launch, steps[i], dtype);
     params.order.parts[i * kDownGemm] = ceil_div(steps[i].rows(), launch.rows()) * launch.k_blocks;
   }
   if (first.stage == Stage::kLinear) {

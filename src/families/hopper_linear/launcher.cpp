@@ -20,8 +20,7 @@ Params params_of(const Launch& launch, const GemmStep& step, int sm_count) {
   const int tiles = step.schedule.tile_count;
   const int group = tiles_in_group(kernel, tiles, 1);
   const bool paired = is_paired(launch, step.rows(), step.inputs, tiles, sm_count);
-  Params params{.weights = map_of_weights(step.weights, 1, launch.rows(), 64 * layout.stage_tiles),
-                .cache_policy = cache_policy_for(tiles),
+  Params params{.cache_policy = cache_policy_for(tiles),
                 .divisors = {GroupDivisor(group), GroupDivisor((tiles - 1) % group + 1)},
                 .tokens = tokens,
                 .tiles = static_cast<uint32_t>(tiles),
@@ -41,21 +40,22 @@ Params params_of(const Launch& launch, const GemmStep& step, int sm_count) {
                 .activation = step.activation,
                 .x_scales = step.x_scales};
 
-  const auto map_of_x = [&](int tile_tokens) {
-    return map_of(step.x,
-                  {{kInputRowBytes / 2, 2, kInputRowBytes / 2},
-                   {tokens, (kernel.is_fp8() ? 1 : 2) * step.x_stride, round_up(tile_tokens, 8)},
-                   {params.steps, kInputRowBytes, layout.stage_steps}},
-                  CU_TENSOR_MAP_SWIZZLE_128B);
+  map_weights(params.weights, step.weights, 1, launch.rows(), 64 * layout.stage_tiles);
+  const auto map_x = [&](CUtensorMap& map, int tile_tokens) {
+    map_tensor(map, step.x,
+               {{kInputRowBytes / 2, 2, kInputRowBytes / 2},
+                {tokens, (kernel.is_fp8() ? 1 : 2) * step.x_stride, round_up(tile_tokens, 8)},
+                {params.steps, kInputRowBytes, layout.stage_steps}},
+               CU_TENSOR_MAP_SWIZZLE_128B);
   };
   if (!params.ragged && tokens >= kernel.tokens)
-    params.x[0] = map_of_x(kernel.tokens / (paired ? 2 : 1));
-  if (!params.ragged && tokens % kernel.tokens != 0) params.x[1] = map_of_x(tokens % kernel.tokens);
+    map_x(params.x[0], kernel.tokens / (paired ? 2 : 1));
+  if (!params.ragged && tokens % kernel.tokens != 0) map_x(params.x[1], tokens % kernel.tokens);
   if (params.in_boxes && stores_by_tma(kernel.tokens)) {
-    params.out = map_of(step.out,
-                        {{step.outputs, 2, kWarpgroupRows / (step.gated() ? 2 : 1)},
-                         {tokens, 2 * step.out_stride, params.stored_tokens}},
-                        step.gated() ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
+    map_tensor(params.out, step.out,
+               {{step.outputs, 2, kWarpgroupRows / (step.gated() ? 2 : 1)},
+                {tokens, 2 * step.out_stride, params.stored_tokens}},
+               step.gated() ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
   }
   return params;
 }
