@@ -68,7 +68,7 @@ endif()
 add_subdirectory(families)
 write_family_list(all_families.cpp)
 
-file(GLOB_RECURSE all_sources *.cpp *.cu *.cuh *.h)
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS *.cpp *.cu *.cuh *.h)
 add_custom_command(OUTPUT build_id.cpp DEPENDS ${all_sources} VERBATIM
   COMMAND ${CMAKE_COMMAND} -DOUTPUT=build_id.cpp -DSOURCE_DIR=${CMAKE_CURRENT_SOURCE_DIR}
     -DVERSION=${PROJECT_VERSION}
