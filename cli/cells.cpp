@@ -25,6 +25,7 @@ void time_case(const Case& own, Format format, const std::vector<Batch>& batches
   const WeightShape shape{format, usual_block(format), own.rows, own.columns};
   LayerSpec spec =
       own.experts > 0 ? random.moe(shape, own.experts, own.activation) : random.linear(shape);
+  spec.atomic_sum = options.atomic_sum;
   // The layers allow what any batch does, and each plan what its own does.
   for (const Batch& batch : batches) spec.precision = std::max(spec.precision, batch.precision);
   const std::vector<Layer> copies =
@@ -64,6 +65,7 @@ Report describe_cells(const Report& cells, const BenchOptions& options, const De
   return {{"device", device.name},
           {"dtype", options.run.dtype},
           {"routing", options.routing},
+          {"atomic_sum", options.atomic_sum},
           {"gigabytes_per_second", rates.bytes_per_us / 1e3},
           {"mma_tflops", rates.mma_flops_per_us / 1e6},
           {"a16_tflops", rates.flops_per_us / 1e6},

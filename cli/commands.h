@@ -53,6 +53,7 @@ struct BenchOptions {
   std::vector<std::string> moe;
   std::vector<std::string> formats;
   std::string routing = "uniform";
+  bool atomic_sum = false;
 };
 
 int bench(const BenchOptions& options);

@@ -68,6 +68,8 @@ int run(int argc, char** argv) {
       ->excludes(preset);
   bench_command.add_option("--routing", bench_options.routing,
                            "uniform (default), zipf, one_expert, or shard: 7 of 8 slots are empty");
+  bench_command.add_flag("--atomic-sum", bench_options.atomic_sum,
+                         "Let MoE layers add into their output, in any order");
   bench_command.add_option("--format", bench_options.formats, "nvfp4 or mxfp4 (default: both)")
       ->delimiter(',');
   add_run_options(bench_command, bench_options.run, "1,16,256");

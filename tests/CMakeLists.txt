@@ -9,6 +9,7 @@ add_executable(anyfp4_tests
   activations_test.cpp
   admission_test.cpp
   api_test.cpp
+  atomic_sum_test.cpp
   block_scaled_test.cpp
   c_api_caller.c
   device_test.cpp

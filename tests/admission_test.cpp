@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-constexpr const char* kNative = "sm120_nvfp4_256x128";
+constexpr const char* kNative = "sm120_tiled_nvfp4_256x128";
 
 class AdmissionTest : public PaperGpuTest {
  protected:
@@ -76,7 +76,7 @@ TEST_F(AdmissionTest, EightThatStartTogetherCheckOnce) {
     threads.emplace_back([&own] {
       const Layer layer(InPlaceSpec{.inputs = 4096, .outputs = 4096, .precision = Precision::kA4},
                         own);
-      EXPECT_STREQ(layer.plan({.tokens = 8192}).kernel().name, kNative);
+      EXPECT_STREQ(layer.plan({.tokens = 8192}).kernel().name, "sm120_nvfp4_256x128");
     });
   }
   threads.clear();
@@ -86,8 +86,9 @@ TEST_F(AdmissionTest, EightThatStartTogetherCheckOnce) {
 TEST_F(AdmissionTest, ADroppedKernelIsNamedAndNotUsed) {
   install_passing(kNative);
   const auto [kernel, said] = make_layer();
-  EXPECT_THAT(kernel, StartsWith("sm120_nvfp4_128x"));
-  EXPECT_THAT(said, testing::ContainsRegex("sm120_nvfp4_256x128 is dropped on .*: it trapped"));
+  EXPECT_THAT(kernel, StartsWith("sm120_tiled_nvfp4_128x"));
+  EXPECT_THAT(said,
+              testing::ContainsRegex("sm120_tiled_nvfp4_256x128 is dropped on .*: it trapped"));
 }
 
 TEST_F(AdmissionTest, ANewBuildChecksAgain) {
@@ -142,7 +143,7 @@ TEST_F(AdmissionTest, Mxfp4At16BitsIsToldOnceWhatItMisses) {
   EXPECT_THAT(make_layer(Precision::kA16, Format::kMxfp4).second, HasSubstr("ANYFP4_PRECISION=a8"));
   EXPECT_EQ(make_layer(Precision::kA16, Format::kMxfp4).second, "");
   EXPECT_THAT(make_layer(Precision::kA8, Format::kMxfp4),
-              testing::Pair(StartsWith("sm120_mxfp8"), ""));
+              testing::Pair(StartsWith("sm120_tiled_mxfp8"), ""));
 }
 
 }  // namespace

@@ -73,9 +73,9 @@ TEST_P(DeviceTest, BlockScaledInputsWorkedOutByHand) {
   // 7 / 6 / 0.375 rounds to 3.0, and 1.25 / 6 / 0.375 to 0.5625.
   EXPECT_EQ(quantized(InputFormat::kNvfp4, 0.375, {7, 5, -2.75, 0.5, 1.25}),
             (Values{6.75, 4.5, -2.25, 0.5625, 1.265625}));
-  // A static scale that would clip, or leave the block scales subnormal, is passed over.
+  // Only its mantissa counts, so it neither clips nor leaves the block scales subnormal.
   for (const float unsafe : {0.375F / 256, 384.0F}) {
-    EXPECT_EQ(quantized(InputFormat::kNvfp4, unsafe, {7, 5, -2.75, 0.5, 1.25})[4], 1.21875);
+    EXPECT_EQ(quantized(InputFormat::kNvfp4, unsafe, {7, 5, -2.75, 0.5, 1.25})[4], 1.265625);
   }
 }
 

@@ -141,7 +141,7 @@ TEST(InPlace, NativeKernelsTakeOnlyWholeTiles) {
 
 TEST(InPlace, HalvesGetNativeKernelsToo) {
   for (const auto& [capability, kernel] :
-       {std::pair{110, "sm100_nvfp4_128x128"}, {120, "sm120_nvfp4_256x128"}}) {
+       {std::pair{110, "sm100_tmem_nvfp4_256x128"}, {120, "sm120_nvfp4_256x128"}}) {
     const Problem problem{.first = sized(kFormats[0], 1536, 2048),
                           .down = sized(kFormats[0], 2048, 768),
                           .experts = 128,

@@ -225,7 +225,6 @@ TEST(Planner, AKernelIsRefusedOnEveryGpuThatItIsNotFor) {
 TEST(Planner, NativeKernelsAwaitAdmission) {
   for (const int capability : {100, 103, 110, 120, 121}) {
     const Device device = describe_gpu(capability, ANYFP4_ALL_IMAGES);
-    const std::string family = capability < 120 ? "sm100_" : "sm120_";
     for (const auto& [format, allowed, input] :
          {std::tuple{Format::kNvfp4, Precision::kA4, "nvfp4"},
           {Format::kMxfp4, Precision::kA4, "mxfp4"},
@@ -237,8 +236,9 @@ TEST(Planner, NativeKernelsAwaitAdmission) {
         EXPECT_THAT(before["kernel"], StartsWith("sm8"));
         EXPECT_EQ(before["layout"], "tiled");
         EXPECT_EQ(before["kernel_after_tune"], after["kernel"]);
-        EXPECT_THAT(after["kernel"], StartsWith(family + input));
-        EXPECT_EQ(after["layout"], "blackwell");
+        const std::string family = capability >= 120 ? "^sm120_tiled_" : "^sm100_(tmem_)?";
+        EXPECT_THAT(after["kernel"], testing::ContainsRegex(family + input));
+        EXPECT_EQ(after["layout"], capability >= 120 ? "tiled" : "blackwell");
         // Decode reads the same copy at 16 bits.
         for (problem.tokens = 1; problem.tokens <= 16; ++problem.tokens) {
           EXPECT_EQ(plan_of(problem, allowed, after_tune(device))["precision"], "a16");
@@ -257,14 +257,47 @@ TEST(Planner, LargeLinearLayersGetPairsOfSmsWithTheGroupedGemmBehindThem) {
       return plan_of(problem, Precision::kA4, device)["kernel"];
     };
     EXPECT_EQ(kernel_for(linear(7168, 7168, 8192)), "sm100_nvfp4_256x256");
-    EXPECT_EQ(kernel_for(in(Format::kNvfp4, moe(2048, 768, 128, 8, 8192))), "sm100_nvfp4_128x128");
     device.tuning[find_kernel("sm100_nvfp4_256x256")] = {Verdict::kDropped, "it hung"};
     EXPECT_EQ(kernel_for(linear(7168, 7168, 8192)), "sm100_nvfp4_128x128");
   }
 }
 
+Device without_persistent_kernels(int capability) {
+  Device device = after_tune(describe_gpu(capability, ANYFP4_ALL_IMAGES));
+  for (const Kernel& kernel : all_kernels()) {
+    if (is_persistent_on_blackwell(kernel)) device.tuning[kernel] = {Verdict::kDropped, "it hung"};
+  }
+  return device;
+}
+
+TEST(Planner, OtherNativeKernelsStandBehindThePersistentOnes) {
+  for (const auto& [capability, family] : {std::pair{110, "sm100_nvfp4"}, {120, "sm120_nvfp4"}}) {
+    const Report plan = plan_of(in(Format::kNvfp4, moe(2048, 768, 128, 8, 8192)), Precision::kA4,
+                                without_persistent_kernels(capability));
+    EXPECT_THAT(plan["kernel"], StartsWith(family));
+    EXPECT_EQ(plan["layout"], "blackwell");
+  }
+}
+
+TEST(Planner, Tcgen05TakesPrefillAt16Bits) {
+  const Device thor = describe_gpu(110, ANYFP4_ALL_IMAGES);
+  for (const Problem& problem : {linear(4096, 4096, 8192), moe(2880, 2880, 32, 4, 8192)}) {
+    EXPECT_TRUE(awaits_admission(problem, thor));
+    EXPECT_EQ(plan_of(problem, Precision::kA16, after_tune(thor))["kernel"], "sm100_tmem_256x192");
+  }
+}
+
+TEST(Planner, AnSm120KernelForcedOnATiledLayerBecomesATiledOne) {
+  Problem problem = in(Format::kMxfp4, linear(4096, 4096, 64));
+  problem.precision = Precision::kA4;
+  const Device device = describe_gpu(120, ANYFP4_ALL_IMAGES);
+  EXPECT_EQ(explain(problem, device, "sm120_mxfp8_128x32")["kernel"], "sm120_tiled_mxfp8_256x128");
+  problem.layout = Layout::kBlackwell;
+  EXPECT_EQ(explain(problem, device, "sm120_mxfp8_128x32")["kernel"], "sm120_mxfp8_128x32");
+}
+
 TEST(Planner, OnlyLayersThatANativeKernelTakesGetItsLayout) {
-  const Device device = after_tune(describe_gpu(120, ANYFP4_ALL_IMAGES));
+  const Device device = without_persistent_kernels(120);
   Problem problem = linear(4096, 4096, 8192);
   EXPECT_EQ(plan_of(problem, Precision::kA16, device)["layout"], "tiled");
   // No MMA takes NVFP4 with FP8, or NVFP4 in blocks of 32.
@@ -279,7 +312,7 @@ TEST(Planner, OnlyLayersThatANativeKernelTakesGetItsLayout) {
 TEST(Planner, H4ABuildWithoutANativeKernelsCodeSaysSo) {
   const auto expect = [](const Device& device, const char* note) {
     const Report plan = plan_of(linear(4096, 4096, 8192), Precision::kA4, after_tune(device));
-    EXPECT_THAT(plan["kernel_after_tune"], StartsWith("sm80_prefill"));
+    EXPECT_EQ(plan["precision"], "a16");
     EXPECT_THAT(plan["notes"].dump(), HasSubstr(note));
   };
   expect(describe_gpu(100, ANYFP4_ALL_IMAGES, false), "this build was made without CUTLASS");
@@ -296,7 +329,7 @@ TEST(Planner, ADroppedKernelIsReplaced) {
     }
     const Report plan = plan_of(linear(4096, 4096, tokens), Precision::kA4, device);
     EXPECT_EQ(plan["rejected"][first], "`anyfp4 tune` dropped it: it trapped");
-    EXPECT_THAT(plan["kernel"], StartsWith(tokens == 1 ? "sm80_" : "sm120_nvfp4"));
+    EXPECT_THAT(plan["kernel"], StartsWith(tokens == 1 ? "sm80_" : "sm120_tiled_nvfp4"));
     EXPECT_NE(plan["kernel"], "sm80_scalar");
   }
 }

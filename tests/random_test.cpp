@@ -39,6 +39,7 @@ class Case {
     draw_inputs(dtypes[engine_() % dtypes.size()]);
     x_stride = spec.inputs() + (one_in(2) ? 8 * up_to(9) : 0);
     out_stride = spec.outputs() + (one_in(2) ? up_to(70) : 0);
+    spec.atomic_sum = spec.down && one_in(3);
   }
 
   LayerSpec spec;

@@ -74,16 +74,21 @@ TEST(Records, EveryStoredScaleIsHalvedWhateverLiesBesideIt) {
   }
 }
 
-TEST(Records, ThePlannerTakesThoseKernelsOnlyByName) {
+TEST(Records, WhatTheyCannotHoldIsRefused) {
   const Device device = after_tune(describe_gpu(120, ANYFP4_ALL_IMAGES));
   Problem problem{
       .first = sized(kFormats[0], 4096, 4096), .precision = Precision::kA4, .tokens = 8192};
   constexpr const char* kName = "sm120_tiled_nvfp4_256x128";
-  EXPECT_THAT(explain(problem, device)["rejected"][kName], HasSubstr("must be asked for"));
-  EXPECT_EQ(explain(problem, device, kName)["precision"], "a4");
+  EXPECT_EQ(explain(problem, device)["kernel"], kName);
   problem.scale_span = kWidestHalvedSpan + 1;
   EXPECT_THAT([&] { select_plan(problem, device, kName); },
               ThrowsMessage<Error>(HasSubstr("more than 2^13 apart")));
+  const Problem wide{.first = sized(kFormats[0], 1 << 18, 128),
+                     .down = sized(kFormats[0], 128, 1 << 18),
+                     .experts = 2,
+                     .precision = Precision::kA4,
+                     .tokens = 100};
+  EXPECT_THAT(explain(wide, device)["rejected"][kName], HasSubstr("too wide"));
 }
 
 TEST(Records, KIsSplitOnlyWithinOneWaveAndTheWorkspace) {
@@ -131,8 +136,8 @@ TEST_P(DeviceTest, Nvfp4ScalesOverTheWidestSpanThatCanBeHalved) {
   expect_reference(spec, inputs);
 }
 
-// Of each pair, one is the longest that fits a stage on SM120, and the other takes a launch for
-// each GEMM. The last is too long on SM100 as well.
+// On Hopper, of each pair one is the longest that fits a stage of some kernel, and the other takes
+// a launch for each GEMM. On Blackwell their scales take several stages.
 TEST_P(DeviceTest, IntermediatesAroundTheSizeOfAStage) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU quantizes nothing";
   for (const auto& [format, width] : {std::pair{kFormats[0], 8704},
@@ -142,6 +147,29 @@ TEST_P(DeviceTest, IntermediatesAroundTheSizeOfAStage) {
                                       {kFormats[2], 17440}}) {
     const LayerSpec spec = random().moe(sized(format, width, 32), 2, ActivationKind::kRelu2);
     expect_reference(spec, random_inputs(random(), spec, 19, 1, Dtype::kBf16), 4);
+  }
+}
+
+// The up GEMM passes on the squares of its inputs, and the down GEMM each value that it is given.
+// So a code or a scale of the intermediate in the wrong place shows. The blocks' magnitudes lie up
+// to 2^24 apart, which takes NVFP4's scales through their subnormals to zero.
+TEST_P(DeviceTest, EveryIntermediateKeepsItsPlaceAndItsBlocksScale) {
+  for (const auto& [format, size] : {std::pair{kFormats[0], 304}, {kFormats[2], 288}}) {
+    const auto identity = [&] {
+      return made_of(
+          sized(format, size, size), [](int64_t row, int64_t k) { return row == k ? 2 : 0; },
+          [&](auto...) { return format.block == 16 ? 0x38 : 127; });
+    };
+    for (const ActivationKind kind : {ActivationKind::kRelu2, ActivationKind::kSwiglu}) {
+      LayerSpec spec{.down = identity(), .moe = {.activation = Activation::of(kind)}};
+      spec.parts.assign(spec.gated() ? 2 : 1, identity());
+      spec.down->experts[0].input_scale = spec.gated() ? 0.3F : 0;
+      Inputs inputs = random_inputs(random(), spec, 121, 1, Dtype::kBf16);
+      for (size_t i = 0; i < inputs.x.size(); ++i) {
+        inputs.x[i] = std::ldexp(inputs.x[i], -static_cast<int>(i / format.block * 7 % 13));
+      }
+      expect_reference(spec, inputs);
+    }
   }
 }
 

@@ -7,7 +7,8 @@
 #include <set>
 
 #include "cuda/jobs/order.h"
-#include "plan/problem.h"
+#include "cuda/jobs/planning.h"
+#include "families/sm120_tiled/kernels.h"
 
 namespace anyfp4::core {
 namespace {
@@ -44,19 +45,26 @@ TEST(Schedule, AnExpertsTilesCoverItAndAreNearlyEqual) {
 
 // Otherwise a block could wait for ever.
 TEST(Schedule, EveryJobComesOnceAndAfterItsInputs) {
-  for (uint32_t index = 0; index < 3 * 4 * 4 * 4 * 9 * 16; ++index) {
+  for (uint32_t index = 0; index < 3 * 4 * 4 * 4 * 9 * 16 * 3; ++index) {
     uint32_t rest = index;
     const auto draw = [&](uint32_t count) { return std::exchange(rest, rest / count) % count; };
     jobs::JobOrder order{{1 + draw(4), draw(3), draw(4)}, 1 + draw(4)};
     for (size_t i = 0; i < 2; ++i) {
-      order.lags[i] = (order.parts[i + 1] > 0 ? order.group : 0) + 2 * draw(3);
+      order.lags[i] = (order.parts[i + 1] > 0 ? order.most_in_group : 0) + 2 * draw(3);
     }
     const uint32_t tiles = draw(16);
+    order.pass_parts = draw(3);
+    const uint32_t to_an_expert = 1 + index % 7;
     std::set<std::array<uint32_t, 3>> seen;
     std::vector<std::array<uint32_t, 3>> finished(tiles);
     std::array<jobs::JobOrder::Run, 5> blocks{};
     for (uint32_t ticket = 0; ticket < order.jobs(tiles); ++ticket) {
-      const auto [phase, tile, part] = order.place(ticket, tiles, blocks[ticket * ticket / 7 % 5]);
+      auto place = order.place(ticket, tiles, blocks[ticket * ticket / 7 % 5]);
+      if (const uint32_t first = place.tile / to_an_expert * to_an_expert;
+          place.phase != jobs::kQuantizing) {
+        place = order.in_group(place, first, std::min(first + to_an_expert, tiles));
+      }
+      const auto [phase, tile, part] = std::tuple(place.phase, place.tile, place.part);
       ASSERT_TRUE(tile < tiles && part < order.parts.at(phase)) << index;
       ASSERT_TRUE(seen.insert({static_cast<uint32_t>(phase), tile, part}).second) << index;
       ++finished[tile][phase];
@@ -65,6 +73,30 @@ TEST(Schedule, EveryJobComesOnceAndAfterItsInputs) {
       }
     }
   }
+}
+
+TEST(Schedule, AnExpertsTilesTakeEachBlockOfRowsTogether) {
+  const jobs::JobOrder order{{2}, 4};
+  jobs::JobOrder::Run run;
+  std::string taken;
+  for (uint32_t ticket = 2; ticket < order.jobs(6); ++ticket) {
+    const auto place = order.in_group(order.place(ticket, 6, run), 1, 6);
+    taken += std::to_string(place.tile) + "ab"[place.part] + ' ';
+  }
+  EXPECT_EQ(taken, "1a 2a 3a 1b 2b 3b 4a 5a 4b 5b ");
+}
+
+TEST(Schedule, AnAtomicSumTakesPassesOnlyWhereTheySaveBytes) {
+  const auto parts = [](const char* gpu, int64_t hidden, int64_t width, int64_t tokens) {
+    const Problem problem{.down = {Format::kNvfp4, 16, hidden, width}, .tokens = tokens};
+    return jobs::parts_to_a_pass(sm120_tiled::design_of(sm120_tiled::kKernels[2]), problem,
+                                 describe_device(gpu));
+  };
+  EXPECT_EQ(parts("spark", 2048, 512, 8192), 1);
+  EXPECT_EQ(parts("spark", 2048, 512, 4096), 2);
+  EXPECT_EQ(parts("spark", 2048, 512, 2048), 0);
+  EXPECT_EQ(parts("spark", 1024, 2688, 8192), 0);
+  EXPECT_EQ(parts("rtx pro 6000", 2048, 512, 8192), 0);
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ class Matrices {
 };
 
 // Of 50 x 128 sums.
-int wrong_sums(InputFormat input, const Fault& plant) {
+int wrong_sums(InputFormat input, const Fault& plant, twin::ScaleLanes lanes = {}) {
   std::mt19937 engine(5);  // NOLINT(bugprone-random-generator-seed,cert-msc*)
   int wrong = 0;
   for (int round = 0; round < 50; ++round) {
@@ -91,7 +91,7 @@ int wrong_sums(InputFormat input, const Fault& plant) {
     for (int lane = 0; lane < 32; ++lane) {
       const auto read = [&](int fragment, int from) { return warp.at(from).at(fragment); };
       const std::array<float, 4> sums = visit_block_scaled(input, [&]<InputFormat kInput>() {
-        return twin::twin_mma<kInput>({0, 1, 2, 3}, lane, read);
+        return twin::twin_mma<kInput>({0, 1, 2, 3}, lane, read, lanes);
       });
       for (int r = 0; r < 4; ++r) {
         const int element = cute_element(input, MmaOperand::kSums, lane, r);
@@ -115,6 +115,21 @@ INSTANTIATE_TEST_SUITE_P(Of, TwinTest,
 
 TEST_P(TwinTest, EqualsAProductInCuTesLayouts) {
   EXPECT_EQ(wrong_sums(GetParam(), [](Warp&) {}), 0);
+}
+
+// CuTe uses only the first, so this much is from the PTX manual.
+TEST_P(TwinTest, TakesScalesFromTheLanesThatAreNamed) {
+  for (int named = 0; named < 4; ++named) {
+    const auto clear_others = [&](Warp& warp) {
+      for (int lane = 0; lane < 32; ++lane) {
+        if (lane % 4 != named) warp[lane][twin::kBScales] = 0;
+        if (lane / 2 % 2 != named % 2) warp[lane][twin::kAScales] = 0;
+      }
+    };
+    EXPECT_EQ(wrong_sums(GetParam(), clear_others, {named % 2, named}), 0);
+    EXPECT_GT(wrong_sums(GetParam(), clear_others, {named % 2, named ^ 1}), 1600);
+    EXPECT_GT(wrong_sums(GetParam(), clear_others, {1 - named % 2, named}), 1600);
+  }
 }
 
 TEST_P(TwinTest, PlantedFaultsAreCaught) {

@@ -100,6 +100,9 @@ typedef struct anyfp4_layer_options {
   /* Nonzero: a token's bits don't depend on the rest of its batch. On a GPU that leaves only some
    * of the 16-bit kernels. */
   int64_t batch_invariant;
+  /* Nonzero: an MoE may add its experts' outputs straight into a BF16 output. That saves a pass and
+   * its bytes, but each addition rounds, and their order varies from call to call. */
+  int64_t atomic_sum;
 } anyfp4_layer_options;
 
 typedef struct anyfp4_moe_options {
@@ -191,6 +194,7 @@ typedef struct anyfp4_layer_info {
   int64_t shared_rows;
   int64_t expert_width; /* I, the columns of a routed expert's down; 0 for a linear layer */
   int64_t first_rows;   /* of all of a linear layer's parts, or of a routed expert's gate and up */
+  int64_t atomic_sum;
 } anyfp4_layer_info;
 
 ANYFP4_API anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info* info);

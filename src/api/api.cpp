@@ -63,6 +63,7 @@ Layer make_layer(LayerSpec spec, const anyfp4_layer_options* pointer,
       parse_optional<Precision>("precision", options.precision).value_or(spec.precision);
   spec.workspace_limit = options.workspace_limit;
   spec.batch_invariant = options.batch_invariant != 0;
+  spec.atomic_sum = options.atomic_sum != 0;
   const auto layout = parse_optional<Layout>("layout", options.layout);
   const Backend& backend = find_backend(text_or_empty(options.device));
   const auto make = [&] { return Layer(spec, backend, layout, to_allocator(options, backend)); };
@@ -140,7 +141,8 @@ anyfp4_status anyfp4_in_place_create(const anyfp4_in_place_shape* shape,
         .precision =
             parse_optional<Precision>("precision", given.precision).value_or(Precision::kA16),
         .workspace_limit = given.workspace_limit,
-        .batch_invariant = given.batch_invariant != 0};
+        .batch_invariant = given.batch_invariant != 0,
+        .atomic_sum = given.atomic_sum != 0};
     return Layer(spec, find_backend(text_or_empty(given.device)));
   });
 }
@@ -166,7 +168,8 @@ anyfp4_status anyfp4_layer_get_info(const anyfp4_layer* layer, anyfp4_layer_info
                   .activates = problem.activates ? 1 : 0,
                   .shared_rows = problem.shared,
                   .expert_width = problem.down.columns,
-                  .first_rows = problem.first.rows});
+                  .first_rows = problem.first.rows,
+                  .atomic_sum = problem.atomic_sum ? 1 : 0});
   });
 }
 

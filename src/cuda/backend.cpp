@@ -35,6 +35,7 @@ class GpuBackend final : public Backend {
     has_dependent_launch_ = attributes_of(sort_entry()).ptxVersion >= 90;
     // That loads a kernel, and these passes belong to no one family.
     attributes_of(count_entry());
+    attributes_of(clear_entry());
     attributes_of(block_route_entry());
     attributes_of(route_entry(Dtype::kFp32));
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {

@@ -40,6 +40,10 @@ constexpr int kSumThreads = 128;
 constexpr int sum_columns(Partials form) { return (form == Partials::kBf16 ? 8 : 4) * kSumThreads; }
 const void* sum_entry(Dtype dtype, Partials form);
 
+// Takes a SumStep, and zeroes its output for an atomic sum. It must follow the sort.
+constexpr int kClearThreads = 256;
+const void* clear_entry();
+
 // One warp to a row.
 constexpr int kPackThreads = 128;
 struct PackEntries {

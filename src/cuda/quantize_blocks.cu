@@ -35,12 +35,11 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
 
   ChunkOf<T> chunk;
   int first;
-  const float largest = scan_row(step, x, chunk, first);
-  const float scale = row_scale(kInput, largest, step.static_scale);
-  const float inverse = __frcp_rn(scale);
+  const BlockScaling scaling(kInput, step.static_scale);
+  const float widest = scaling.wide(scan_row(step, x, chunk, first));
   if (threadIdx.x == 0) {
-    step.scales[row] = reported_row_scale(largest, scale) *
-                       (step.weights_on_input ? step.routing.input_weight(slot) : 1);
+    step.scales[row] =
+        scaling.row_scale(widest) * (step.weights_on_input ? step.routing.input_weight(slot) : 1);
   }
 
   for_each_chunk(step, x, chunk, first, [&](int column) {
@@ -52,7 +51,8 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
     float values[kChunkColumns];
 #pragma unroll
     for (int i = 0; i < kChunkColumns / kBlock; ++i) {
-      scales[i] = scale_block<kInput>(chunk, i * kBlock, inverse, values);
+      const float wide = scale_block<kInput>(chunk, i * kBlock, scaling, values);
+      scales[i] = scale_byte<kInput>(wide, scaling.power(widest));
     }
     store_codes<kInput>(reinterpret_cast<uint4*>(out + column / 8 * bits_of(kInput)), values,
                         step.grouped);

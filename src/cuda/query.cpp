@@ -30,6 +30,7 @@ Device as_twin(const Device& real, const std::string& wanted) {
   Device device = describe_gpu(std::stoi(match[1]), ANYFP4_ALL_IMAGES, ANYFP4_WITH_CUTLASS);
   if (match[2].matched) device = resized(device, std::stoi(match[2]));
 #ifdef ANYFP4_TIMING_TWIN
+  device.l2_bytes = real.l2_bytes;
   warn_once(
       "this build's twins are only for timing: their block-scaled kernels give wrong results");
 #endif
@@ -68,6 +69,7 @@ Device query_device(int index) {
                                    properties.multiProcessorCount);
   device.driver = driver_name();
   device.memory_bytes = static_cast<int64_t>(properties.totalGlobalMem);
+  device.l2_bytes = properties.l2CacheSize;
   device.integrated = properties.integrated != 0;
   device.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
   device.shared_bytes_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor);

@@ -21,6 +21,18 @@ __global__ void scale_input(const __grid_constant__ InputStep step) {
   }
 }
 
+// All that is older than the sort has ended, so neither this nor the next kernel needs to wait for
+// it yet. One block does in the end, so that a wait for this kernel covers the sort too.
+__global__ void __launch_bounds__(kClearThreads)
+    clear_output(const __grid_constant__ SumStep step) {
+  ptx::let_next_kernel_start();
+  for (int token = blockIdx.x; token < step.tokens; token += gridDim.x) {
+    auto* row = reinterpret_cast<uint4*>(static_cast<Bf16*>(step.out) + token * step.out_stride);
+    for (int piece = threadIdx.x; piece < step.columns / 8; piece += kClearThreads) row[piece] = {};
+  }
+  if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
+}
+
 // Nothing reads a row again, and L2 would otherwise write it to memory, in among the next layer's
 // reads. Eight lanes have read each line, and they share out the rows of lanes `first` and on.
 template <int kRows>
@@ -117,6 +129,8 @@ const void* input_entry(Dtype dtype) {
   return reinterpret_cast<const void*>(dtype == Dtype::kBf16 ? scale_input<Bf16>
                                                              : scale_input<Fp16>);
 }
+
+const void* clear_entry() { return reinterpret_cast<const void*>(clear_output); }
 
 const void* sum_entry(Dtype dtype, Partials form) {
   return dtype == Dtype::kBf16 ? sum_entry_of<Bf16>(form) : sum_entry_of<Fp16>(form);

@@ -67,6 +67,10 @@ void Stream::sum(const SumStep& step) const {
          grid_of(step.tokens, ceil_div(step.columns, sum_columns(step.form))), kSumThreads);
 }
 
+void Stream::clear(const SumStep& step) const {
+  launch(clear_entry(), step, std::min(step.tokens, 2 * device_->sm_count), kClearThreads);
+}
+
 void Stream::launch_with(const void* entry, const void* params, dim3 grid, dim3 block,
                          size_t shared, unsigned cluster) const {
   std::array<cudaLaunchAttribute, 2> attributes{};

@@ -38,6 +38,8 @@ class Stream : public DeviceScope {
   // `entry` is a family's own kernel for that, if it has one.
   void quantize(const QuantizeStep& step, const void* entry = nullptr) const;
   void sum(const SumStep& step) const;
+  // In that one's place, but straight after start(), where the down GEMM adds to the output.
+  void clear(const SumStep& step) const;
 
   // The whole sequence. `multiply` takes a GemmStep and its Launch.
   template <typename Multiply>

@@ -33,12 +33,13 @@ void map_weights(CUtensorMap& map, const Packed& weights, int experts, int box_r
 void map_bands(std::array<CUtensorMap, 2>& maps, const Packed& weights, int experts,
                int box_columns);
 
+// Cache policies for L2. The values are what Hopper's createpolicy gives.
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+constexpr uint64_t kEvictNormally = 0x1000000000000000;
+constexpr uint64_t kEvictLast = 0x14F0000000000000;
+
 // For TMA's loads of weights that so many tiles of tokens read. Those that are read once shouldn't
-// push anything else out of L2. The values are what Hopper's createpolicy gives.
-constexpr uint64_t cache_policy_for(int tiles) {
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
-  constexpr uint64_t kEvictNormally = 0x1000000000000000;
-  return tiles == 1 ? kEvictFirst : kEvictNormally;
-}
+// push anything else out of L2.
+constexpr uint64_t cache_policy_for(int tiles) { return tiles == 1 ? kEvictFirst : kEvictNormally; }
 
 }  // namespace anyfp4::core

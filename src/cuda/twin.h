@@ -4,9 +4,9 @@
 // With g = lane / 4, t = lane % 4, and E elements to a register, the lowest first:
 //   a[r]      row g + 8 (r % 2), from column E t + 4 E (r / 2)
 //   b[r]      token g,           from column E t + 4 E r
-//   a_scales  row g + 8 t, in lanes with t < 2. Byte s is for block s
-//   b_scales  token g, in lanes with t = 0
-//   sums[r]   row g + 8 (r / 2), token 2 t + r % 2
+//   a_scales  row g + 8 (t % 2), in the lanes whose t / 2 the instruction names. Byte s is for
+//   block s b_scales  token g, in the lanes whose t the instruction names sums[r]   row g + 8 (r /
+//   2), token 2 t + r % 2
 // So a lane's scales are not those of its own codes. FP4 has E = 8. Beside FP8, E = 4, and a weight
 // is bits 5 to 2 of a byte.
 #pragma once
@@ -24,6 +24,11 @@ constexpr int kA = 0;
 constexpr int kB = 4;
 constexpr int kAScales = 6;
 constexpr int kBScales = 7;
+
+struct ScaleLanes {
+  int a_pair = 0;
+  int b = 0;
+};
 
 // What the hardware doesn't define is a NaN here, so that no test can pass on it.
 template <InputFormat kInput>
@@ -50,12 +55,15 @@ struct Decoded {
 
 // Returns one lane's new sums. `read(fragment, lane)` gives any lane's register.
 template <InputFormat kInput, typename Read>
-ANYFP4_HOST_DEVICE std::array<float, 4> twin_mma(std::array<float, 4> sums, int lane, Read read) {
+ANYFP4_HOST_DEVICE std::array<float, 4> twin_mma(std::array<float, 4> sums, int lane, Read read,
+                                                 ScaleLanes lanes = {}) {
   using Values = Decoded<kInput>;
   const int row_lanes = lane / 4 * 4;
   const std::array token_lanes = {lane % 4 * 8, lane % 4 * 8 + 4};
-  const std::array a_scales = {read(kAScales, row_lanes), read(kAScales, row_lanes + 1)};
-  const std::array b_scales = {read(kBScales, token_lanes[0]), read(kBScales, token_lanes[1])};
+  const std::array a_scales = {read(kAScales, row_lanes + 2 * lanes.a_pair),
+                               read(kAScales, row_lanes + 2 * lanes.a_pair + 1)};
+  const std::array b_scales = {read(kBScales, token_lanes[0] + lanes.b),
+                               read(kBScales, token_lanes[1] + lanes.b)};
   std::array<double, 4> totals = {sums[0], sums[1], sums[2], sums[3]};
   const auto add = [&](int t, int half) {
     const int block = Values::kElements * (t + 4 * half) / block_of(kInput);

@@ -149,11 +149,46 @@ Values run_expert(const LayerSpec& spec, Dtype dtype, int64_t expert, const Rows
     hidden.append(std::move(row), 1, scale);
   }
   Values outputs = project(down, expert, hidden);
-  if (has_bf16_partials(inputs.arithmetic, dtype)) {
+  if (has_bf16_partials(inputs.arithmetic, dtype) && !inputs.arithmetic.atomic_sum) {
     for (Bounded& y : outputs) y = as_input(Dtype::kBf16, y, 1);
   }
   return outputs;
 }
+
+// One element of an MoE's output.
+class WeightedSum {
+ public:
+  void add(Bounded term) {
+    total_.value += term.value;
+    total_.error += term.error;
+    above_ += std::max(term.value, 0.0);
+    below_ += std::max(-term.value, 0.0);
+    ++terms_;
+  }
+
+  Bounded in_fp32() const {
+    return {total_.value, total_.error + (terms_ + 2) * kFp32Step * (above_ + below_)};
+  }
+
+  // Each term is rounded, and so is each addition but the first. Whatever their order, a running
+  // sum lies between that of the negative terms and that of the positive ones. The last rounding is
+  // the output's.
+  Bounded in_bf16() const {
+    Bounded sum = in_fp32();
+    sum.error += rounding_error(Dtype::kBf16, above_ + below_ + sum.error) +
+                 terms_ * rounding_error(Dtype::kBf16, 0);
+    for (int added = 2; added < terms_; ++added) {
+      sum.error += rounding_error(Dtype::kBf16, std::max(above_, below_) + sum.error);
+    }
+    return sum;
+  }
+
+ private:
+  Bounded total_;
+  double above_ = 0;
+  double below_ = 0;
+  int terms_ = 0;
+};
 
 Expected as_output(Dtype dtype, const Values& values) {
   Expected expected;
@@ -253,13 +288,10 @@ Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic
   const float down_scale = std::max(static_scale({&spec.down.value(), 1}, arithmetic.input),
                                     static_scale(shared.subspan(shared_parts), arithmetic.input));
   const bool on_input = spec.moe.weights_on_input;
-  const double sum_error = static_cast<double>(top_k + spec.shared_pieces() + 2) * kFp32Step;
-  Values y(tokens * hidden);
+  std::vector<WeightedSum> sums(tokens * hidden);
   const auto add = [&](int64_t token, double factor, const Bounded* row) {
     for (int64_t i = 0; i < hidden; ++i) {
-      Bounded& sum = y[token * hidden + i];
-      sum.value += factor * row[i].value;
-      sum.error += std::abs(factor) * (row[i].error + sum_error * std::abs(row[i].value));
+      sums[token * hidden + i].add({factor * row[i].value, std::abs(factor) * row[i].error});
     }
   };
   for (const auto& [expert, slots] : slots_of_expert) {
@@ -284,6 +316,11 @@ Expected reference_moe(const LayerSpec& spec, Dtype dtype, Arithmetic arithmetic
     for (int64_t token = 0; token < tokens; ++token) {
       add(token, shared_weights.empty() ? 1 : shared_weights[token], &outputs[token * hidden]);
     }
+  }
+  Values y;
+  y.reserve(sums.size());
+  for (const WeightedSum& sum : sums) {
+    y.push_back(arithmetic.atomic_sum ? sum.in_bf16() : sum.in_fp32());
   }
   return as_output(dtype, y);
 }

@@ -29,16 +29,15 @@ std::array<float, 3> largest_of(std::span<const Bounded> values) {
 
 // Values of 16 bits often divide into exact ties. Reciprocals in FP32, which kernels use, decide
 // which way those go.
-double rounded(InputFormat input, double value, float row_scale, float largest_in_block) {
-  const float inverse = 1 / row_scale;
-  const float x = static_cast<float>(value) * inverse;
-  if (input == InputFormat::kFp8) return round_to_fp8(x) * row_scale;
-  const float scale =
-      input == InputFormat::kNvfp4
-          ? static_cast<float>(round_to_fp8(largest_in_block * inverse * (1 / kLargestFp4)))
-          : mx_block_scale(input, largest_in_block);
-  if (scale == 0) return 0;
-  const float code = x * (1 / scale);
+double rounded(InputFormat input, const BlockScaling& scaling, double value, float row_scale,
+               float largest_in_block) {
+  const auto x = static_cast<float>(value);
+  if (input == InputFormat::kFp8) return round_to_fp8(x * (1 / row_scale)) * row_scale;
+  const float wide = scaling.wide(largest_in_block);
+  const float code = x * (1 / scaling.divisor(wide));
+  // In E4M3 only a scale that is subnormal there is rounded again.
+  const float power = row_scale / scaling.divisor(1);
+  const double scale = input == InputFormat::kNvfp4 ? round_to_fp8(wide / power) : wide;
   return (input == InputFormat::kMxfp8 ? round_to_fp8(code) : round_to_fp4(code)) * scale *
          row_scale;
 }
@@ -47,10 +46,11 @@ double rounded(InputFormat input, double value, float row_scale, float largest_i
 
 double quantize_activations(Values& row, InputFormat input, float static_scale) {
   if (input == InputFormat::k16Bit) return 1;
+  const BlockScaling scaling(input, static_scale);
   std::array<float, 3> scales = largest_of(row);
   for (float& scale : scales) {
     scale = input == InputFormat::kFp8 ? fp8_scale(scale, static_scale)
-                                       : row_scale(input, scale, static_scale);
+                                       : scaling.row_scale(scaling.wide(scale));
   }
   const size_t block_size = is_block_scaled(input) ? block_of(input) : row.size();
   for (size_t first = 0; first < row.size(); first += block_size) {
@@ -61,11 +61,12 @@ double quantize_activations(Values& row, InputFormat input, float static_scale) 
       for (const float own : largest) ways.emplace(scale, is_block_scaled(input) ? own : 0);
     }
     for (Bounded& x : block) {
-      const double value = rounded(input, x.value, scales[0], largest[0]);
+      const double value = rounded(input, scaling, x.value, scales[0], largest[0]);
       double error = 0;
       for (const auto& [scale, own] : ways) {
-        error = std::max({error, std::abs(rounded(input, x.value - x.error, scale, own) - value),
-                          std::abs(rounded(input, x.value + x.error, scale, own) - value)});
+        error = std::max(
+            {error, std::abs(rounded(input, scaling, x.value - x.error, scale, own) - value),
+             std::abs(rounded(input, scaling, x.value + x.error, scale, own) - value)});
       }
       x = {value / scales[0], error / scales[0]};
     }

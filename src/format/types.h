@@ -27,6 +27,8 @@ struct Arithmetic {
   InputFormat input = InputFormat::k16Bit;
   bool bf16_sums = false;  // each GEMM's result, with its scales and bias, is rounded to BF16
   bool rounds_partials = input != InputFormat::k16Bit;  // see has_bf16_partials()
+  // Each slot's weighted output is rounded to BF16 instead, and added to the output in any order.
+  bool atomic_sum = false;
 
   auto operator<=>(const Arithmetic&) const = default;
 };

@@ -71,6 +71,7 @@ struct LayerSpec {
   Precision precision = Precision::kA16;
   size_t workspace_limit = 0;  // 0 for none
   bool batch_invariant = false;
+  bool atomic_sum = false;     // is allowed; see Arithmetic
   bool activates = false;      // a linear layer that ends in moe.activation, with an MoE's parts
   std::vector<Weight> shared;  // an MoE's shared expert: [gate], up and down, of any width
 

@@ -10,9 +10,7 @@ Survey survey(const std::string& device, double seconds) {
     const Device& own = find_backend(device).device();
     Report kernels = Report::array();
     for (const Kernel& kernel : all_kernels()) {
-      if (device_refusal(kernel, own) == nullptr && !traits_of(kernel).only_by_name) {
-        kernels.push_back(kernel.index);
-      }
+      if (device_refusal(kernel, own) == nullptr) kernels.push_back(kernel.index);
     }
     return Report{{"profile", describe(Profile{key_of(own)})},
                   {"kernels", kernels},

@@ -95,9 +95,10 @@ Workbench::Batch& Workbench::batch(Subject& subject, int64_t tokens, Dtype dtype
 }
 
 void Workbench::verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype,
-                       Slots slots) {
+                       Slots slots, bool atomic_sum) {
   const Layer& layer = subject.copies.front();
-  const Problem problem = layer.problem(tokens, kTopK, dtype);
+  Problem problem = layer.problem(tokens, kTopK, dtype);
+  problem.atomic_sum = atomic_sum;
   const Plan plan = forced_plan(kernel, problem, backend_->device());
   Batch& own = batch(subject, tokens, dtype, slots);
   if (!own.reference) own.reference.emplace(subject.spec, own.inputs, kComparedTokens);
@@ -122,8 +123,11 @@ void Workbench::verify_packed(const Kernel& kernel, Format format, Layout layout
   }
   if (serves == Serves::kLinearOnly) return;
   for (const Slots slots : {Slots::kMostlyOnFewExperts, Slots::kNone}) {
-    verify(kernel, subject(Shape::kManyExperts, format, layout), batches_of(kernel).back(),
-           Dtype::kBf16, slots);
+    Subject& many = subject(Shape::kManyExperts, format, layout);
+    verify(kernel, many, batches_of(kernel).back(), Dtype::kBf16, slots);
+    if (traits_of(kernel).sums_atomically) {
+      verify(kernel, many, batches_of(kernel).back(), Dtype::kBf16, slots, true);
+    }
   }
 }
 

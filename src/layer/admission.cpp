@@ -88,8 +88,7 @@ std::string run_tune(std::string program, std::string device) {
 
 bool has_untested_kernel(const Device& device) {
   return std::any_of(all_kernels().begin(), all_kernels().end(), [&](const Kernel& kernel) {
-    return needs_admission(kernel) && !traits_of(kernel).only_by_name &&
-           device.tuning[kernel].verdict == Verdict::kUntested &&
+    return needs_admission(kernel) && device.tuning[kernel].verdict == Verdict::kUntested &&
            kernel.family->device_refusal(kernel, device) == nullptr;
   });
 }

@@ -15,6 +15,7 @@ struct InPlaceSpec {
   Precision precision = Precision::kA16;
   size_t workspace_limit = 0;  // 0 for none
   bool batch_invariant = false;
+  bool atomic_sum = false;
 };
 
 struct InPlaceWeight {

@@ -41,6 +41,7 @@ Layer::Layer(const LayerSpec& spec, const Backend& backend, std::optional<Layout
   problem_.first = fused_shape(spec.parts);
   problem_.precision = spec.precision;
   problem_.batch_invariant = spec.batch_invariant;
+  problem_.atomic_sum = spec.atomic_sum;
   problem_.activates = spec.activates;
   problem_.gated = spec.activates && spec.gated();
   if (spec.down) {
@@ -69,7 +70,8 @@ Layer::Layer(const InPlaceSpec& spec, const Backend& backend, Admission admissio
               .in_place = true,
               .in_halves = first_.packed.gate_run > kShortRun,
               .precision = spec.precision,
-              .batch_invariant = spec.batch_invariant};
+              .batch_invariant = spec.batch_invariant,
+              .atomic_sum = spec.atomic_sum};
   if (admission == Admission::kIfUseful) seek_native_kernels();
   prepare();
 }
@@ -86,6 +88,7 @@ void Layer::adopt(Storage storage) {
   first_ = storage_.first();
   down_ = storage_.down();
   problem_.scales_input = first_.pre_quant_scale != nullptr;
+  problem_.has_down_bias = down_.packed.bias != nullptr;
   problem_.scale_span = storage_.scale_span();
   problem_.lean = storage_.lean();
 }

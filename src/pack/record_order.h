@@ -24,6 +24,11 @@ struct Records {
   constexpr int columns() const { return code_bytes() * 8 / bits_of(format); }
   constexpr int64_t row_bytes(int64_t row) const { return ceil_div(row, columns()) * bytes(); }
 
+  // A word for each chunk, while an MoE's intermediate waits for its rows' scales.
+  constexpr int64_t wide_scale_bytes(int64_t row) const {
+    return round_up(round_up(row, columns()) / kChunkColumns * 4, 16);
+  }
+
   // Which of a chunk's columns takes each of its 32 places. In the tiled layout:
   //   MXFP4  A word of the weights is a register as it is.
   //   MXFP8  Masking widens a word's even nibbles into one register, and its odd ones into another.

@@ -12,6 +12,10 @@ const Fitted kSumPasses("plan: kSumPasses", 1.5);
 
 // With the writing of its rows.
 double estimate_sum_us(const Plan& plan, const Problem& problem, const Device& device) {
+  // An atomic sum only clears the output, beside the sort.
+  if (plan.arithmetic.atomic_sum) {
+    return 2 * static_cast<double>(problem.tokens * problem.down.rows) / device.bytes_per_us;
+  }
   const double bytes = plan.load.slots * static_cast<double>(problem.down.rows) *
                        (has_bf16_partials(plan.arithmetic, problem.dtype) ? 2 : 4);
   return kLaunchUs + kSumPasses * bytes / device.bytes_per_us;

@@ -14,7 +14,7 @@ namespace anyfp4::core {
 namespace {
 
 Device gpu(const char* name, int capability, int sm_count, int shared_kib, int threads_per_sm,
-           int64_t memory_gib, double gigabytes_per_second, double teraflops,
+           int64_t memory_gib, int64_t l2_mib, double gigabytes_per_second, double teraflops,
            double fp8_teraflops = 0, double fp4_teraflops = 0) {
   return {.name = name,
           .capability = capability,
@@ -23,6 +23,7 @@ Device gpu(const char* name, int capability, int sm_count, int shared_kib, int t
           .shared_bytes_per_sm = (shared_kib + 1) * 1024,
           .threads_per_sm = threads_per_sm,
           .memory_bytes = memory_gib << 30,
+          .l2_bytes = l2_mib << 20,
           .integrated = capability == 87 || capability == 110 || capability == 121,
           .bytes_per_us = gigabytes_per_second * 1e3,
           .flops_per_us = teraflops * 1e6,
@@ -35,20 +36,20 @@ const std::vector<Device>& known_gpus() {
   // Rates are from data sheets, except that mma.sync reaches only part of the peak on GPUs whose
   // tensor cores are built for wgmma or tcgen05: those get the H100's rate per SM and clock.
   static const std::vector<Device> gpus = {
-      gpu("A100", 80, 108, 163, 2048, 80, 2039, 312),
-      gpu("RTX A6000", 86, 84, 99, 1536, 48, 768, 155),
-      gpu("RTX 3090", 86, 82, 99, 1536, 24, 936, 71),
-      gpu("Jetson AGX Orin", 87, 16, 163, 1536, 64, 205, 43),
-      gpu("L40S", 89, 142, 99, 1536, 48, 864, 362, 733),
-      gpu("RTX 4090", 89, 128, 99, 1536, 24, 1008, 165, 330),
-      gpu("H200", 90, 132, 227, 2048, 141, 4800, 620),
-      gpu("H100", 90, 132, 227, 2048, 80, 3350, 620),
-      gpu("B200", 100, 148, 227, 2048, 180, 7700, 700, 4500, 9000),
-      gpu("B300", 103, 148, 227, 2048, 270, 8000, 700, 4500, 9000),  // its own MMAs are faster
-      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 128, 273, 80, 518, 1035),
-      gpu("RTX 5090", 120, 170, 99, 1536, 32, 1792, 210, 419, 1676),
-      gpu("RTX PRO 6000", 120, 188, 99, 1536, 96, 1792, 504, 1008, 2015),
-      gpu("DGX Spark", 121, 48, 99, 1536, 128, 273, 125, 250, 500),
+      gpu("A100", 80, 108, 163, 2048, 80, 40, 2039, 312),
+      gpu("RTX A6000", 86, 84, 99, 1536, 48, 6, 768, 155),
+      gpu("RTX 3090", 86, 82, 99, 1536, 24, 6, 936, 71),
+      gpu("Jetson AGX Orin", 87, 16, 163, 1536, 64, 4, 205, 43),
+      gpu("L40S", 89, 142, 99, 1536, 48, 96, 864, 362, 733),
+      gpu("RTX 4090", 89, 128, 99, 1536, 24, 72, 1008, 165, 330),
+      gpu("H200", 90, 132, 227, 2048, 141, 50, 4800, 620),
+      gpu("H100", 90, 132, 227, 2048, 80, 50, 3350, 620),
+      gpu("B200", 100, 148, 227, 2048, 180, 126, 7700, 700, 4500, 9000),
+      gpu("B300", 103, 148, 227, 2048, 270, 126, 8000, 700, 4500, 9000),  // its own MMAs are faster
+      gpu("Jetson AGX Thor", 110, 20, 227, 1536, 128, 32, 273, 80, 518, 1035),
+      gpu("RTX 5090", 120, 170, 99, 1536, 32, 96, 1792, 210, 419, 1676),
+      gpu("RTX PRO 6000", 120, 188, 99, 1536, 96, 128, 1792, 504, 1008, 2015),
+      gpu("DGX Spark", 121, 48, 99, 1536, 128, 24, 273, 125, 250, 500),
   };
   return gpus;
 }

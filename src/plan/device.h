@@ -16,7 +16,8 @@ struct Device {
   int shared_bytes_per_block = 0;
   int shared_bytes_per_sm = 0;
   int threads_per_sm = 0;
-  int64_t memory_bytes = 0;     // of a GPU
+  int64_t memory_bytes = 0;  // of a GPU
+  int64_t l2_bytes = 0;
   bool integrated = false;      // so that its memory is the host's too
   double bytes_per_us = 0;      // of memory
   double flops_per_us = 0;      // of mma.sync on 16-bit inputs

@@ -42,7 +42,7 @@ std::string why_more_bits(const Plan& plan, const Problem& problem, const Device
     Problem suited = problem;
     suited.layout = traits_of(kernel).only_layout.value_or(Layout::kTiled);
     suited.scale_span = 0;
-    if (kernel.precision() <= plan.precision() || traits_of(kernel).only_by_name ||
+    if (kernel.precision() <= plan.precision() ||
         refusal(kernel, suited, with_cutlass) != nullptr) {
       continue;
     }
@@ -69,8 +69,14 @@ Report notes_on(const Plan& plan, const Problem& problem, const Device& device, 
   if (plan.kernel().is_fp8() && problem.first.format == Format::kNvfp4) {
     notes.push_back("NVFP4 weights, code x block scale, are rounded to FP8");
   }
-  if (problem.is_moe() && has_bf16_partials(plan.arithmetic, problem.dtype)) {
+  if (plan.arithmetic.atomic_sum) {
+    notes.push_back("experts' outputs are added up in BF16, in an order that varies between calls");
+  } else if (problem.is_moe() && has_bf16_partials(plan.arithmetic, problem.dtype)) {
     notes.push_back("each expert's output is rounded to BF16 before the weighted sum");
+  }
+  if (problem.is_moe() && problem.atomic_sum && !plan.arithmetic.atomic_sum) {
+    notes.push_back(fmt::format("an atomic sum is allowed, but the sum is in order: {}",
+                                atomic_sum_refusal(plan, problem)));
   }
   if (!device.image_is_built) {
     notes.push_back(fmt::format("this build has no code for the GPU; it needs {}", device.image));

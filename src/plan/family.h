@@ -27,8 +27,7 @@ struct Traits {
   // It gives a token the same bits in any batch, and the same as a device's other such kernels do.
   bool batch_invariant = false;
   bool takes_adapter = false;
-  // Not even its twin has run, so the planner and `anyfp4 tune` pass it over.
-  bool only_by_name = false;
+  bool sums_atomically = false;  // where the layer allows it
 };
 
 // Each refusal is the one reason, or null for none. The planner itself checks what follows from a
@@ -48,8 +47,11 @@ class Family {
   virtual const char* device_refusal(const Kernel& kernel, const Device& device) const = 0;
   virtual const char* refusal(const Kernel& kernel, const Problem& problem) const = 0;
 
-  // For Serves::kLinearOnly: the name of the kernel that runs if this one is forced on an MoE.
-  virtual const char* moe_substitute(const Kernel& /*kernel*/) const { return nullptr; }
+  // The name of the kernel that runs if this one is forced on a problem that others have taken
+  // over.
+  virtual const char* substitute(const Kernel& /*kernel*/, const Problem& /*problem*/) const {
+    return nullptr;
+  }
 
   // How it would run a problem that has tokens and isn't refused, and how long that would take.
   virtual Plan arrange(const Kernel& kernel, const Problem& problem,

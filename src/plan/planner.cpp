@@ -19,7 +19,7 @@ bool any_kernel_for(Problem problem, const Device& device, Predicate wanted) {
   return std::any_of(all_kernels().begin(), all_kernels().end(), [&](const Kernel& kernel) {
     const Traits traits = traits_of(kernel);
     problem.layout = problem.in_place ? own : traits.only_layout.value_or(own);
-    return !traits.only_by_name && wanted(kernel, device.tuning[kernel].verdict) &&
+    return wanted(kernel, device.tuning[kernel].verdict) &&
            refusal(kernel, problem, device) == nullptr;
   });
 }
@@ -41,11 +41,15 @@ double handicap_of(Precision precision) {
 Layout default_layout(const Problem& problem, const Device& device) {
   if (problem.in_place) return Layout::kBlackwell;
   if (!device.is_gpu()) return Layout::kPanel;
-  const auto needs_it = [](const Kernel& kernel, Verdict verdict) {
-    return traits_of(kernel).only_layout == Layout::kBlackwell &&
-           (needs_admission(kernel) ? verdict == Verdict::kPassed : verdict != Verdict::kDropped);
+  // It mustn't depend on the weights' values, or layers of one shape couldn't exchange experts.
+  const auto is_native_in = [&](Layout layout) {
+    return any_kernel_for(problem, device, [&](const Kernel& kernel, Verdict verdict) {
+      return is_block_scaled(kernel.input) && traits_of(kernel).only_layout == layout &&
+             verdict == Verdict::kPassed;
+    });
   };
-  return any_kernel_for(problem, device, needs_it) ? Layout::kBlackwell : Layout::kTiled;
+  return is_native_in(Layout::kBlackwell) && !is_native_in(Layout::kTiled) ? Layout::kBlackwell
+                                                                           : Layout::kTiled;
 }
 
 bool awaits_admission(const Problem& problem, const Device& device) {
@@ -82,6 +86,7 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
   plan.arithmetic = family.arithmetic(kernel);
   // The pieces of a shared expert are parts of K, which stay in FP32 at 16 bits.
   if (problem.shared > 1 && !kernel.quantizes()) plan.arithmetic.rounds_partials = false;
+  plan.arithmetic.atomic_sum = problem.atomic_sum && atomic_sum_refusal(plan, problem) == nullptr;
   if (family.traits(kernel).last_resort) {
     plan.estimated_us = INFINITY;
   } else if (problem.tokens > 0) {
@@ -93,7 +98,7 @@ Plan plan_for(const Kernel& kernel, const Problem& problem, const Device& device
 
 Plan forced_plan(const Kernel& kernel, const Problem& problem, const Device& device) {
   validate_batch(problem);
-  const char* substitute = problem.is_moe() ? kernel.family->moe_substitute(kernel) : nullptr;
+  const char* substitute = kernel.family->substitute(kernel, problem);
   const Kernel& runs = substitute != nullptr ? find_kernel(substitute) : kernel;
   const char* reason = refusal(runs, problem, device);
   require(reason == nullptr, "{} can't run this on {}: {}", kernel.name, device.name, reason);

@@ -22,6 +22,8 @@ struct Problem {
   int lean = 0;               // see pack/lean.h
   Precision precision = Precision::kA16;
   bool batch_invariant = false;
+  bool atomic_sum = false;  // is allowed
+  bool has_down_bias = false;
   bool activates = false;  // these two are for a linear layer that ends in an activation
   bool gated = false;
   int64_t shared = 0;  // the last experts, which every token takes. `top_k` counts them too

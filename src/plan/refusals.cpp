@@ -28,9 +28,8 @@ const char* block_scaled_refusal(const Kernel& kernel, const Problem& problem) {
 
 const char* layout_refusal(const Traits& traits, Layout layout) {
   if (traits.only_layout.value_or(layout) == layout) return nullptr;
-  return traits.only_layout == Layout::kBlackwell
-             ? "it reads only the blackwell layout, which layers get after `anyfp4 tune`"
-             : "it reads only the tiled layout";
+  return traits.only_layout == Layout::kBlackwell ? "it reads only the blackwell layout"
+                                                  : "it reads only the tiled layout";
 }
 
 const char* span_refusal(const Kernel& kernel, const Problem& problem) {
@@ -88,7 +87,7 @@ const char* refusal(const Kernel& kernel, const Problem& problem, const Device& 
   }
   if (traits.serves == Serves::kMoeOnly && !problem.is_moe()) return "it is for MoE layers";
   if (traits.serves == Serves::kLinearOnly && problem.is_moe() &&
-      kernel.family->moe_substitute(kernel) == nullptr) {
+      kernel.family->substitute(kernel, problem) == nullptr) {
     return "it is for linear layers";
   }
   if (problem.batch_invariant && !traits.batch_invariant) {
@@ -106,6 +105,15 @@ const char* refusal(const Kernel& kernel, const Problem& problem, const Device& 
   return traits.last_resort ? nullptr : span_refusal(kernel, problem);
 }
 
+const char* atomic_sum_refusal(const Plan& plan, const Problem& problem) {
+  if (!problem.is_moe()) return "it is a linear layer";
+  if (!traits_of(plan.kernel()).sums_atomically) return "this kernel has no atomic sum";
+  if (problem.dtype != Dtype::kBf16) return "only BF16 is summed atomically";
+  if (!plan.arithmetic.rounds_partials) return "a wide shared expert's pieces stay in FP32";
+  // The router's weight joins a token's scale, which the bias doesn't meet.
+  return problem.has_down_bias ? "the down projection has a bias" : nullptr;
+}
+
 const char* lean_drawback(const Kernel& kernel, const Problem& problem, const Device& device) {
   constexpr int kFirstWithFullSums = 100;
   return kernel.is_fp8() && device.capability < kFirstWithFullSums && problem.lean > kMostFp8Lean
@@ -115,7 +123,6 @@ const char* lean_drawback(const Kernel& kernel, const Problem& problem, const De
 
 const char* drawback(const Kernel& kernel, const Problem& problem, const Device& device) {
   if (traits_of(kernel).last_resort) return "it is only for layers that no other kernel can hold";
-  if (traits_of(kernel).only_by_name) return "no GPU has run it for us, so it must be asked for";
   const KernelRecord& record = device.tuning[kernel];
   if (record.verdict == Verdict::kDropped) return record.reason.c_str();
   if (record.verdict == Verdict::kUntested && needs_admission(kernel)) {

@@ -12,6 +12,9 @@ const char* device_refusal(const Kernel& kernel, Layout layout, const Device& de
 // The kernel can't run the problem.
 const char* refusal(const Kernel& kernel, const Problem& problem, const Device& device);
 
+// The plan would add up a token's slots in order, even if the layer allowed an atomic sum.
+const char* atomic_sum_refusal(const Plan& plan, const Problem& problem);
+
 // Its sums would come out too low. This is one of the drawbacks.
 const char* lean_drawback(const Kernel& kernel, const Problem& problem, const Device& device);
 

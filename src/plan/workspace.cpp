@@ -37,7 +37,12 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
   row_of_slot = take(problem.slots(), sizeof(int));
   tally = take(1, sizeof(Tally));
   counters = take(problem.experts, sizeof(int));
-  hidden = take(problem.slots() * problem.down.columns, activation_bytes);
+  if (const auto& records = needs.records) {
+    hidden = take(problem.slots(), records->row_bytes(problem.down.columns));
+    block_scales = take(problem.slots(), records->wide_scale_bytes(problem.down.columns));
+  } else {
+    hidden = take(problem.slots() * problem.down.columns, activation_bytes);
+  }
   partials = take(problem.slots() * problem.down.rows, needs.bf16_partials ? 2 : sizeof(float));
   // Several blocks have at most two counters to a slot, and are done before the GEMMs start.
   if (sort_blocks(problem.slots(), problem.experts) > 1) counters = partials;

@@ -14,7 +14,7 @@ struct WorkspaceNeeds {
   bool fp32_rows = false;  // between the steps, and so x is always copied
   bool quantizes = false;
   bool block_scales = false;
-  std::optional<Records> records;  // instead, with those scales among the codes
+  std::optional<Records> records;  // instead, and then the intermediate is never in 16 bits
   bool quantizes_hidden_in_place = false;
   bool bf16_partials = false;
   bool input_row_for_each_slot = false;  // for a GEMM that can't gather

@@ -277,11 +277,11 @@ def prefill_of_experts(folder, name, gpu, **options):
 @pytest.mark.parametrize(
     ("name", "gpu", "precision", "native"),
     [
-        ("Qwen3-Next", "sm_120", None, "sm120_nvfp4"),
-        ("gpt-oss-120b", "sm_120", "a8", "sm120_mxfp8"),
-        ("Nemotron-3-Nano", "sm_121", None, "sm120_nvfp4"),
-        ("Nemotron-3-Super", "sm_110", None, "sm100_nvfp4"),
-        ("DeepSeek-V3", "sm_100", None, "sm100_nvfp4"),
+        ("Qwen3-Next", "sm_120", None, "sm120_tiled_nvfp4"),
+        ("gpt-oss-120b", "sm_120", "a8", "sm120_tiled_mxfp8"),
+        ("Nemotron-3-Nano", "sm_121", None, "sm120_tiled_nvfp4"),
+        ("Nemotron-3-Super", "sm_110", None, "sm100_tmem_nvfp4"),
+        ("DeepSeek-V3", "sm_100", None, "sm100_tmem_nvfp4"),
     ],
 )
 def test_a_native_kernel_takes_over_after_tune(tmp_path, name, gpu, precision, native):
@@ -302,7 +302,7 @@ def test_sm121_gets_what_sm120_does(tmp_path):
 def test_the_default_plan_of_gpt_oss_suggests_a8(tmp_path):
     plan = prefill_of_experts(tmp_path, "gpt-oss-120b", "sm_120")
     assert plan["kernel_after_tune"].startswith("sm80_prefill")
-    assert "`--precision a8`" in plan["notes"][-1] and "sm120_mxfp8" in plan["notes"][-1]
+    assert "`--precision a8`" in plan["notes"][-1] and "sm120_tiled_mxfp8" in plan["notes"][-1]
     for gpu, precision in (("sm_120", "a16"), ("sm_86", None)):
         plan = prefill_of_experts(tmp_path, "gpt-oss-120b", gpu, precision=precision)
         assert "--precision" not in str(plan["notes"])

@@ -101,4 +101,5 @@ def test_only_an_h100_and_the_cpu_claim_hardware():
     assert len(cells) == 12 * 2 * 3 * 4
     for cell in cells:
         assert (cell["evidence"] == "hardware") == (cell["device"] in ("sm_90", "cpu"))
-        assert (cell["evidence"] == "compiled") == cell["kernels"].startswith("sm100")
+        is_cutlass = cell["kernels"].startswith("sm100") and "tmem" not in cell["kernels"]
+        assert (cell["evidence"] == "compiled") == is_cutlass

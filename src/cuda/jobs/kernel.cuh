@@ -12,7 +12,7 @@
 //   Config               see shared.cuh
 //   In                   the MMA's type of x, if that is 16 bits
 //   Sums                 [strip][eight tokens][4], as mma.sync has them
-//   Quantizer            round_row<T, kBatch>(), for 2 to kMostPieces; see row_pieces.cuh
+//   Quantizer            run(), for a warp's part in a job between the GEMMs
 //   prepare()            for the whole block, before its first barrier
 //   ring()               its place there
 //   multiply()           a job, which leaves the sums of its first strip
@@ -22,39 +22,10 @@
 #include "cuda/jobs/head_start.cuh"
 #include "cuda/jobs/loader.cuh"
 #include "cuda/jobs/output.cuh"
-#include "cuda/jobs/row_pieces.cuh"
 #include "cuda/jobs/scheduler.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace anyfp4::core::jobs {
-
-// The warps take the job's rows in turn.
-template <typename Consumer, typename Config>
-__device__ __forceinline__ void quantize(const Params& params, const Shared<Config>& shared,
-                                         const Job<Config>& job, int warp, Consumer& consumer) {
-  using Quantizer = typename Consumer::Quantizer;
-  const Quantizing& step = params.quantizing;
-  const uint32_t zeros = ptx::shared_address(&shared.rest.zeros);
-  const int batch = pieces_to_a_batch(step.row_bytes);
-  int in_stage = warp;
-  int row = uniform(job.first) + warp;
-  const int end = uniform(job.first + job.tokens);
-  for_each_stage(consumer.ring(), uniform(job.steps), [&](uint32_t stage) {
-    constexpr int kWarps = Config::kDesign.kernel.warps();
-#pragma unroll 1
-    for (; in_stage < step.stage_rows && row < end; in_stage += kWarps, row += kWarps) {
-      const uint32_t from = shared.rows_to_quantize(stage) + in_stage * step.row_bytes;
-      with_constant<2, Quantizer::kMostPieces, 1>(batch, [&]<int kBatch>() {
-        if (params.gemms[0].dtype == Dtype::kBf16) {
-          Quantizer::template round_row<Bf16, kBatch>(step, row, from, zeros);
-        } else {
-          Quantizer::template round_row<Fp16, kBatch>(step, row, from, zeros);
-        }
-      });
-    }
-    in_stage -= step.stage_rows;
-  });
-}
 
 template <typename Consumer, typename Config>
 __device__ __forceinline__ void consume(const Params& params, Shared<Config>& shared, int warp) {
@@ -67,7 +38,9 @@ __device__ __forceinline__ void consume(const Params& params, Shared<Config>& sh
     const int tokens = uniform(job.tokens);
     if (tokens == 0) return;
     if (job.quantizes()) {
-      if constexpr (kKernel.quantizes()) quantize(params, shared, job, warp, consumer);
+      if constexpr (kKernel.quantizes()) {
+        Consumer::Quantizer::run(params, shared, job, warp, consumer.ring());
+      }
     } else if (warp / 4 < uniform(job.slabs)) {
       typename Consumer::Sums sums;
       consumer.multiply(job, tokens, sums);
@@ -76,8 +49,8 @@ __device__ __forceinline__ void consume(const Params& params, Shared<Config>& sh
       });
     } else {
       // If a warpgroup with no rows ran ahead, it would take a barrier's old phase for a new one.
-      for_each_stage(consumer.ring(), ceil_div(uniform(job.steps), Shared<Config>::kSteps),
-                     [](uint32_t /*stage*/) {});
+      for_each_stage<Config>(consumer.ring(), ceil_div(uniform(job.steps), Shared<Config>::kSteps),
+                             [](uint32_t /*stage*/) {});
     }
     __syncwarp();  // The first lane vouches for all of the warp's stores.
     if (threadIdx.x == 0) ptx::arrive(jobs.empty(), 1);
@@ -104,7 +77,8 @@ __global__ void __launch_bounds__(Consumer::Config::kDesign.kernel.warps() * 32 
   const int thread = threadIdx.x + 32 * warp;
   if (thread == 32 * kKernel.warps()) {
     ptx::prefetch_map(&params.gemms[0].weights[0]);
-    shared.stage_ring().init(kLoaderThreads + 1, kKernel.warps());  // One is for the weights.
+    shared.stage_ring().init(kLoaderThreads + 1,  // One is for the weights.
+                             kKernel.warps() * Config::kDesign.releasing_lanes);
     shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
     ptx::fence_async_proxy();
     shared.rest.zeros = {};

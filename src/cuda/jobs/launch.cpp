@@ -14,13 +14,25 @@ namespace {
 // Enough that a job's inputs have been reported by the time that it is taken.
 constexpr int kWavesOfLead = 5;
 constexpr int kQuantizedWavesOfLead = 4;  // twice over
-constexpr int kStagesToAJob = 6;          // of quantizing
+// Here bytes matter more than a wait, and with any more the intermediate leaves L2.
+constexpr int kWavesOfLeadInRecords = 2;
+constexpr int kStagesToAJob = 6;  // of quantizing
 
 // Over all strips of all SMs, about what memory gives while the sort runs.
 constexpr int64_t kHeadBytes = 4608;
 constexpr int kMostSlotsToSearch = 4096;  // With more, nearly every expert has a token.
 
 int experts_of(const GemmStep& step) { return std::max(step.routing.experts, 1); }
+
+// If routing is uniform.
+int usual_group(const Design& design, const GemmStep& step) {
+  return tiles_in_group(design.kernel, step.schedule.tile_count, experts_of(step));
+}
+
+// For pieces of 16 bytes.
+bool has_aligned_rows(const void* out, int64_t stride) {
+  return reinterpret_cast<uintptr_t>(out) % 16 == 0 && stride % 8 == 0;
+}
 
 void describe(JobGemm& gemm, const Design& design, const Launch& launch, const GemmStep& step,
               Dtype dtype) {
@@ -44,21 +56,23 @@ void describe(JobGemm& gemm, const Design& design, const Launch& launch, const G
 Params params_of(const Design& design, const Launch& launch, std::span<const GemmStep> steps,
                  Dtype dtype) {
   const GemmStep& first = steps.front();
-  const int group = tiles_in_group(design.kernel, first.schedule.tile_count, experts_of(first));
-  Params params{.order = {.group = static_cast<uint32_t>(group)},
-                .cache_policy = cache_policy_for(group),
+  // Where memory is quick and most experts have one tile, looking for groups costs more than it
+  // saves.
+  const bool groups = design.in_records() || usual_group(design, first) > 1;
+  const int most = std::min(most_tiles_in_group(design.kernel), first.schedule.tile_count);
+  Params params{.order = {.most_in_group = static_cast<uint32_t>(groups ? most : 1)},
                 .k_parts = launch.k_blocks};
   for (size_t i = 0; i < steps.size(); ++i) {
     describe(params.gemms[i], design, launch, steps[i], dtype);
     params.order.parts[i * kDownGemm] = ceil_div(steps[i].rows(), launch.rows()) * launch.k_blocks;
   }
   if (first.stage == Stage::kLinear) {
-    params.ragged = reinterpret_cast<uintptr_t>(first.out) % 16 != 0 || first.out_stride % 8 != 0 ||
-                    first.outputs % 8 != 0;
+    params.ragged = !has_aligned_rows(first.out, first.out_stride) || first.outputs % 8 != 0;
     return params;
   }
   params.tickets = &first.schedule.tally->tickets[first.stage == Stage::kExpertsUp ? 0 : 1];
-  if (first.stage == Stage::kExpertsUp && group == 1 && design.layout == Layout::kTiled) {
+  if (first.stage == Stage::kExpertsUp && usual_group(design, first) == 1 &&
+      design.layout == Layout::kTiled) {
     const int64_t strip_bytes = TiledLayout::tile_offset(first.weights.geometry, kStripRows, 0);
     params.head_bytes = std::min<int64_t>(strip_bytes, kHeadBytes);
     params.finds_experts = first.schedule.slots <= kMostSlotsToSearch;
@@ -67,24 +81,29 @@ Params params_of(const Design& design, const Launch& launch, std::span<const Gem
 }
 
 // Makes the down GEMM read what quantizing jobs leave.
-Quantizing quantizing_for(GemmStep& down, const Design& design, const Work& work) {
-  const int row_bytes = 2 * down.inputs;
-  // Only a tile's up jobs read its slots, so their place is free for its scales.
-  auto* scales = reinterpret_cast<float*>(down.schedule.slot_of_row);
-  down.x_stride = row_bytes;
+Quantizing quantizing_for(GemmStep& down, const Design& design, const Work& work,
+                          const WorkspaceLayout& layout, bool atomic) {
+  const auto row_bytes = static_cast<uint32_t>(bytes_to_quantize(design, down.inputs));
+  // The rows' scales take a place that is free. An atomic sum has no partials, and without one only
+  // a tile's up jobs read its slots.
+  auto* scales = work.scratch<float>(atomic ? layout.partials : layout.slot_of_row);
+  down.x_stride = design.in_records() ? design.quantized_row_bytes(down.inputs) : row_bytes;
   down.x_scales = scales;
   const float static_scale = work.down.static_scale(design.kernel.input);
-  return {.rows = static_cast<uint8_t*>(const_cast<void*>(down.x)),
-          .row_bytes = static_cast<uint32_t>(row_bytes),
-          .stage_rows = design.stage_bytes_to_quantize() / row_bytes,
+  return {.rows = work.scratch(design.in_records() ? layout.block_scales : layout.hidden),
+          .row_bytes = row_bytes,
+          .stage_rows = design.stage_bytes_to_quantize() / static_cast<int>(row_bytes),
           .scales = scales,
           .static_scale = static_scale,
-          .static_inverse = 1 / static_scale};
+          .static_inverse = 1 / static_scale,
+          .scaling = {design.kernel.input, static_scale},
+          .records = work.scratch(layout.hidden),
+          .record_count = static_cast<uint32_t>(ceil_div(down.inputs, design.step_columns()))};
 }
 
-Params params_of_both(Sequence& steps, const Design& design, const Work& work, const Plan& plan) {
+Params params_of_both(const Sequence& steps, const Design& design, const Work& work,
+                      const Plan& plan, const Quantizing& quantizing, bool atomic) {
   const bool quantizes = design.kernel.quantizes();
-  const Quantizing quantizing = quantizes ? quantizing_for(steps.down, design, work) : Quantizing{};
   Params params =
       params_of(design, plan.first, std::array{steps.first, steps.down}, work.problem.dtype);
   params.quantizing = quantizing;
@@ -93,14 +112,20 @@ Params params_of_both(Sequence& steps, const Design& design, const Work& work, c
     const double stages = plan.load.slots / plan.load.tiles / quantizing.stage_rows;
     order.parts[kQuantizing] = static_cast<uint32_t>(std::ceil(stages / kStagesToAJob));
   }
+  const uint32_t group = usual_group(design, steps.first);
+  const Device& device = work.backend->device();
   const auto lag = [&](int waves) {
-    return order.group + ceil_div(waves * work.backend->device().sm_count, order.jobs(1));
+    return std::max(group + ceil_div(waves * device.sm_count, order.jobs(1)), order.most_in_group);
   };
-  order.lags = quantizes ? std::array{lag(kQuantizedWavesOfLead), lag(kQuantizedWavesOfLead)}
-                         : std::array{0U, lag(kWavesOfLead)};
+  const int lead = design.in_records() ? kWavesOfLeadInRecords : kQuantizedWavesOfLead;
+  order.lags = quantizes ? std::array{lag(lead), lag(lead)} : std::array{0U, lag(kWavesOfLead)};
+  if (atomic) order.pass_parts = parts_to_a_pass(design, work.problem, device);
   // Where weights stay in L2 too, they push most of the intermediate out before it is spent. Beside
   // FP4 MMAs memory is so slow that any line is worth the try.
-  params.discards = order.group == 1 || design.in_records();
+  params.discards = order.pass_parts == 0 && (group == 1 || design.in_records());
+  // Only lines that will be discarded may outstay the weights, and L2 has no room to keep both them
+  // and an atomic sum's output.
+  params.quantizing.cache_policy = params.discards && !atomic ? kEvictLast : kEvictNormally;
   return params;
 }
 
@@ -150,10 +175,18 @@ void JobsLauncher::run(const Work& work, const Plan& plan) const {
   if (parts > 1) {
     steps.sum = sum_of_parts(steps.first, parts, work.scratch(layout.partials), problem.dtype);
   }
+  // The reference allows such a plan the ordered sum too.
+  const bool atomic = plan.arithmetic.atomic_sum && has_aligned_rows(work.out, work.out_stride);
+  if (atomic) {
+    steps.down.out = work.out;
+    steps.down.out_stride = work.out_stride;
+  }
 
   const Stream stream(*work.backend, work.queue);
   stream.bind_context();
-  const auto launch = [&](const Params& params) {
+  const auto launch = [&](Params&& params) {
+    params.atomic_sum = {atomic, steps.sum.weighted, steps.sum.scale,
+                         design.in_records() ? kEvictLast : kEvictNormally};
     const GemmStep& first = params.gemms[0].step;
     const int64_t jobs = int64_t{first.schedule.tile_count} * params.order.jobs(1);
     stream.launch(code_.entry(kernel.row, first.weights.geometry.block, problem.dtype), params,
@@ -168,17 +201,22 @@ void JobsLauncher::run(const Work& work, const Plan& plan) const {
     gemm.x_stride = design.quantized_row_bytes(gemm.inputs);
   };
 
+  stream.start(steps);
+  if (atomic) stream.clear(steps.sum);
+  quantize(steps.first);
   if (problem.is_moe() && runs_in_one_launch(design, problem)) {
-    stream.start(steps);
-    quantize(steps.first);
-    launch(params_of_both(steps, design, work, plan));
-    return stream.sum(steps.sum);
+    const Quantizing quantizing = kernel.quantizes()
+                                      ? quantizing_for(steps.down, design, work, layout, atomic)
+                                      : Quantizing{};
+    launch(params_of_both(steps, design, work, plan, quantizing, atomic));
+  } else {
+    launch(params_of(design, plan.first, {&steps.first, 1}, problem.dtype));
+    if (problem.is_moe()) {
+      quantize(steps.down);
+      launch(params_of(design, plan.first, {&steps.down, 1}, problem.dtype));
+    }
   }
-  stream.run(steps, plan, [&](GemmStep gemm, const Launch& /*launch*/) {
-    quantize(gemm);
-    launch(params_of(design, plan.first, {&gemm, 1}, problem.dtype));
-  });
-  if (parts > 1) stream.sum(steps.sum);
+  if (problem.is_moe() ? !atomic : parts > 1) stream.sum(steps.sum);
 }
 
 }  // namespace anyfp4::core::jobs

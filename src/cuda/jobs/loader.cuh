@@ -8,6 +8,7 @@
 
 #include "cuda/jobs/weight_copies.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/tensor_map.h"
 
 namespace anyfp4::core::jobs {
 
@@ -76,6 +77,7 @@ class Loader {
     const JobGemm& gemm = job.gemm(params_);
     const int stages = ceil_div(uniform(job.steps), Memory::kSteps);
     const WeightCopies<Config> weights(job, gemm);
+    const uint64_t policy = cache_policy_for(uniform(job.readers));
     const int first_step = kDesign.serves_linear ? uniform(job.first_step) : 0;
 
     const uint32_t thread = 32 * warp_ + threadIdx.x;
@@ -84,15 +86,19 @@ class Loader {
     const bool copies = kSwizzled || token < kPassTokens;
     const auto* x = static_cast<const uint8_t*>(gemm.step.x) + first_step * kStepBytes;
     const auto stride = static_cast<uint32_t>((kKernel.quantizes() ? 1 : 2) * gemm.step.x_stride);
+    const bool gathers = gemm.step.stage == Stage::kExpertsUp;
+    const uint32_t first_row = job.first;
+    const auto row_at = [&](uint32_t place) {
+      return gathers ? job.token_at[min(place, kKernel.tokens - 1)] : first_row + place;
+    };
     const uint8_t* from[kPasses + kScalePasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint32_t row = job.x_rows[min(token + pass * kPassTokens, kKernel.tokens - 1)];
-      from[pass] = ptx::offset_by(x + 16 * piece, row, stride);
+      from[pass] = ptx::offset_by(x + 16 * piece, row_at(token + pass * kPassTokens), stride);
     }
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {
-      const uint32_t row = job.x_rows[min(thread + pass * kLoaderThreads, kKernel.tokens - 1)];
+      const uint32_t row = row_at(thread + pass * kLoaderThreads);
       from[kPasses + pass] = ptx::offset_by(x + kRowBytes, row, stride);
     }
     const uint32_t to = ptx::shared_address(shared_.inputs) + token * kRowBytes +
@@ -109,7 +115,7 @@ class Loader {
         ring_.wait_until_empty();
         if (warp_ == (i + 1) % 3 && ptx::elect()) {
           weights.copy(ptx::shared_address(shared_.weights[ring_.stage()]), first_step + first + i,
-                       ring_.full(), params_.cache_policy);
+                       ring_.full(), policy);
         }
         const uint32_t stage_to = to + ring_.stage() * sizeof(typename Memory::Inputs);
 #pragma unroll

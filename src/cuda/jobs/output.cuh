@@ -4,7 +4,7 @@
 // loads are issued a slice early.
 #pragma once
 
-#include "cuda/jobs/shared.cuh"
+#include "cuda/jobs/sinks.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/elements.cuh"
@@ -56,27 +56,27 @@ class Output {
     const bool ends_layer =
         kDesign.serves_linear && step.stage == Stage::kLinear && params_.k_parts == 1;
     const auto as_it_is = [](float y, float /*unused*/, int /*half*/) { return y; };
+    const Slab<Config> slab{job, tokens, job.first_row + strip_ / 4 * kSlabRows, warp_ % 4,
+                            buffers_};
     if (ends_layer && params_.ragged) {
       store_singly(gemm, job, tokens, sums);
     } else if (ends_layer ? step.activates : step.stage == Stage::kExpertsUp) {
       if (is_bf16()) {
-        activate<Bf16>(step, job, tokens, sums);
+        activate<Bf16>(step, slab, sums);
       } else {
-        activate<Fp16>(step, job, tokens, sums);
+        activate<Fp16>(step, slab, sums);
       }
+    } else if (!std::is_same_v<In, Fp16> && params_.atomic_sum.enabled) {
+      transpose(RowSink<Bf16, Config, false, true>(step, slab, params_.atomic_sum.cache_policy),
+                job, tokens, sums, as_it_is);
     } else if (ends_layer ? is_bf16()
                           : !std::is_same_v<In, Fp16> && step.partials == Partials::kBf16) {
-      store_16_bits<Bf16, false>(step, job, tokens, sums, as_it_is);
+      transpose(RowSink<Bf16, Config, false>(step, slab), job, tokens, sums, as_it_is);
     } else if (ends_layer) {
-      store_16_bits<Fp16, false>(step, job, tokens, sums, as_it_is);
+      transpose(RowSink<Fp16, Config, false>(step, slab), job, tokens, sums, as_it_is);
     } else {
       store_fp32(step, job, tokens, sums);
     }
-  }
-
-  // An MoE's rows have no gaps between them.
-  __device__ static uint32_t stride_of(const GemmStep& step) {
-    return kDesign.serves_linear ? step.out_stride : step.outputs;
   }
 
   // A thread's rows g and g + 8.
@@ -116,7 +116,7 @@ class Output {
                                              int tokens, const Sums& sums) const {
     const int column = job.first_row + strip_ * kStripRows + threadIdx.x / 4 * 2;
     const int own = threadIdx.x % 4 * 2;
-    const uint32_t stride = stride_of(step);
+    const uint32_t stride = stride_of<Config>(step);
     const int earlier_parts = kDesign.serves_linear ? job.k_part * step.outputs : 0;
     float* out = ptx::opaque(static_cast<float*>(step.out) + int64_t{job.first + own} * stride +
                              (earlier_parts + column));
@@ -168,29 +168,18 @@ class Output {
   // A warp has only 16 or 32 bytes of a token's row, so the warpgroup transposes in shared memory.
   // With two buffers in turn, one barrier to a slice is enough.
   //
-  // A *sheet* is what one stmatrix of each warp fills: 16 lines of 128 bytes. A line has one token
-  // or, after a gate, two that are 16 apart. `finish` takes a value of one of the thread's rows,
-  // the one of its other row, and which of the two is first.
-  template <typename Out, bool kGated, typename Finish>
-  __device__ __forceinline__ void store_16_bits(const GemmStep& step, const Job<Config>& job,
-                                                int tokens, const Sums& sums, Finish finish) {
-    constexpr int kSheets = kDesign.slice_lines / 16;
-    constexpr int kSheetTokens = kGated ? 32 : 16;
-    constexpr int kSlice = kSheets * kSheetTokens;
+  // One stmatrix of each warp fills a sheet of sinks.cuh. `finish` takes a value of one of the
+  // thread's rows, the one of its other row, and which of the two is first.
+  template <typename Sink, typename Finish>
+  __device__ __forceinline__ void transpose(Sink sink, const Job<Config>& job, int tokens,
+                                            const Sums& sums, Finish finish) {
+    using Out = typename Sink::Out;
+    constexpr bool kGated = Sink::kGated;
+    constexpr int kSheetTokens = Sink::kSheetTokens;
     const uint32_t lane = threadIdx.x;
     const uint32_t half = lane / 8 % 2;
     const uint32_t piece = kGated ? warp_ % 4 + 4 * half : warp_ % 4 * 2 + half;
     const uint32_t write_at = buffers_ + (lane / 16 * 8 + lane % 8) * 128 + (piece ^ lane % 8) * 16;
-    // A thread copies 16 bytes of each sheet.
-    const int line = warp_ % 4 * 4 + lane / 8;
-    const uint32_t read_at = buffers_ + line * 128 + (lane ^ line) % 8 * 16;
-    const int own = kGated ? line + lane / 4 % 2 * 16 : line;
-    const int first_row = job.first_row + strip_ / 4 * kSlabRows;
-    const int column = kGated ? first_row / 2 + lane % 4 * 8 : first_row + lane % 8 * 8;
-    const int room = column < step.outputs ? tokens - own : 0;
-    const uint32_t stride = stride_of(step);
-    auto* out =
-        ptx::opaque(static_cast<Out*>(step.out) + int64_t{job.first + own} * stride + column);
 
     const Rows rows(job, strip_);
     constexpr int kAhead = 4;
@@ -215,36 +204,26 @@ class Output {
       ptx::store_transposed(to, pairs);
     };
 
-    uint4 pieces[kSheets];
-    const auto store_pieces = [&](int first) {
 #pragma unroll
-      for (int i = 0; i < kSheets; ++i) {
-        const int token = first + i * kSheetTokens;
-        ptx::store_global(ptx::offset_by(out, stride, 2 * token), pieces[i], token < room);
-      }
-    };
-#pragma unroll
-    for (int first = 0; first < kKernel.tokens; first += kSlice) {
+    for (int first = 0; first < kKernel.tokens; first += Sink::kTokens) {
       if (first > 0 && first >= tokens) break;
       turn_ ^= kDesign.slice_lines * 128;
 #pragma unroll
-      for (int i = 0; i < kSheets; ++i) {
+      for (int i = 0; i < Sink::kSheets; ++i) {
         if (i > 0 && kGated && first + i * kSheetTokens >= tokens) break;
-        write_sheet(first + i * kSheetTokens, write_at + turn_ + 16 * i * 128);
-        if (first > 0 && i == (kGated ? 0 : kSheets - 1)) store_pieces(first - kSlice);
+        write_sheet(first + i * kSheetTokens, write_at + turn_ + i * Sink::kSheetBytes);
+        if (first > 0 && i == (kGated ? 0 : Sink::kSheets - 1)) sink.pass_on(first - Sink::kTokens);
       }
       ptx::sync_warpgroup(warp_ / 4);
-#pragma unroll
-      for (int i = 0; i < kSheets; ++i) {
-        pieces[i] = ptx::load_shared<uint4>(read_at + turn_ + 16 * i * 128);
-      }
+      sink.take(first, turn_);
     }
-    store_pieces((tokens - 1U) / kSlice * kSlice);
+    sink.end((tokens - 1U) / Sink::kTokens * Sink::kTokens);
   }
 
   template <typename Out>
-  __device__ __forceinline__ void activate(const GemmStep& step, const Job<Config>& job, int tokens,
+  __device__ __forceinline__ void activate(const GemmStep& step, const Slab<Config>& slab,
                                            const Sums& sums) {
+    const Job<Config>& job = slab.job;
     const bool gated = step.gated();
     float out_scales[2] = {1, 1};
     if (const int strip = job.first_row + strip_ * kStripRows;
@@ -258,9 +237,16 @@ class Output {
     activation.visit([&]<typename Function>(Function function) {
       // ReLU^2 alone has no gate, and no constants.
       constexpr bool kGated = !std::is_empty_v<Function>;
-      store_16_bits<Out, kGated>(step, job, tokens, sums, [&](float own, float other, int half) {
+      const auto finish = [&](float own, float other, int half) {
         return function(own, kGated ? other : own) * out_scales[half];
-      });
+      };
+      if constexpr (kDesign.in_records()) {
+        if (!kDesign.serves_linear || step.stage == Stage::kExpertsUp) {
+          const RecordSink<Out, Config, kGated> sink(params_.quantizing, step, slab);
+          return transpose(sink, job, slab.tokens, sums, finish);
+        }
+      }
+      transpose(RowSink<Out, Config, kGated>(step, slab), job, slab.tokens, sums, finish);
     });
   }
 

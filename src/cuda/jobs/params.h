@@ -25,7 +25,8 @@ struct JobGemm {
   Dtype dtype = Dtype::kBf16;  // of the call
 };
 
-// Between the GEMMs, each row of the intermediate is rounded into its own start.
+// Between the GEMMs, each row of the intermediate is rounded into its own start. For records the
+// up jobs have done most of that, and `rows` are those of their wide scales.
 struct Quantizing {
   uint8_t* rows = nullptr;
   uint32_t row_bytes = 0;
@@ -33,14 +34,26 @@ struct Quantizing {
   float* scales = nullptr;
   float static_scale = 0;
   float static_inverse = 0;
+  BlockScaling scaling{InputFormat::k16Bit, 0};
+  uint8_t* records = nullptr;
+  uint32_t record_count = 0;  // in a row
+  uint64_t cache_policy = 0;  // for writing them
+};
+
+// Down jobs weight their sums and add them to the layer's output, in place of a SumStep.
+struct AtomicSum {
+  bool enabled = false;
+  bool weighted = false;
+  float scale = 1;
+  uint64_t cache_policy = 0;
 };
 
 struct Params {
   std::array<JobGemm, 2> gemms;
   Quantizing quantizing;
+  AtomicSum atomic_sum;
   JobOrder order;
   uint32_t* tickets = nullptr;
-  uint64_t cache_policy = 0;   // for the weights
   uint32_t head_bytes = 0;     // of each strip of a block's first job, to prefetch
   bool finds_experts = false;  // for that; otherwise it takes each expert to have a tile
   bool discards = false;       // a tile's intermediate, once it has been read

@@ -26,10 +26,9 @@ class Scheduler {
     const uint32_t tiles = is_linear() ? schedule.tile_count : read_routing(&schedule.tally->tiles);
     JobOrder::Run run;
     for (uint32_t ticket; (ticket = next_ticket()) < params_.order.jobs(tiles);) {
-      const JobOrder::Place place = params_.order.place(ticket, tiles, run);
-      const TokenTile tile = read_tile(place.tile);
+      const auto [place, tile, readers] = look_up(params_.order.place(ticket, tiles, run), tiles);
       if (!kKernel.quantizes() || place.phase != kQuantizing) {
-        describe_gemm(place, tile);
+        describe_gemm(place, tile, readers);
       } else if (!describe_quantizing(place, tile)) {
         continue;
       }
@@ -62,13 +61,37 @@ class Scheduler {
     return params_.gemms[0].step.schedule.tiles + index;
   }
 
-  __device__ TokenTile read_tile(uint32_t index) const {
+  struct Found {
+    JobOrder::Place place;
+    TokenTile tile;
+    uint32_t readers;
+  };
+
+  // An expert's tiles follow each other, so one load of 32 shows which have the same weights.
+  __device__ __forceinline__ Found look_up(JobOrder::Place place, uint32_t tiles) const {
     if (is_linear()) {
-      const int first = index * kKernel.tokens;
-      return {0, first, min(params_.gemms[0].step.schedule.slots - first, kKernel.tokens)};
+      place = params_.order.in_group(place, 0, tiles);
+      const int first = place.tile * kKernel.tokens;
+      const int count = min(params_.gemms[0].step.schedule.slots - first, kKernel.tokens);
+      return {place, {0, first, count}, tiles};
     }
-    const int4 loaded = __ldcg(reinterpret_cast<const int4*>(tile_at(index)));
-    return {loaded.x, loaded.y, loaded.z};
+    const auto load = [&](uint32_t index) {
+      return __ldcg(reinterpret_cast<const int4*>(tile_at(index)));
+    };
+    if (params_.order.most_in_group == 1) {
+      const int4 only = load(place.tile);
+      return {place, {only.x, only.y, only.z}, 1};
+    }
+    const uint32_t window = place.tile / 32 * 32;
+    const uint32_t own = window + threadIdx.x;
+    const int4 loaded = own < tiles ? load(own) : int4{-1};
+    const auto of_tile = [&](int value) { return __shfl_sync(~0U, value, place.tile); };
+    const int expert = of_tile(loaded.x);
+    const uint32_t alike = __ballot_sync(~0U, loaded.x == expert);
+    const uint32_t first = window + __ffs(alike) - 1;
+    const uint32_t readers = __popc(alike);
+    if (place.phase != kQuantizing) place = params_.order.in_group(place, first, first + readers);
+    return {place, {expert, of_tile(loaded.y), of_tile(loaded.z)}, readers};
   }
 
   // A short tile may leave it no row, and then there is no job.
@@ -88,8 +111,8 @@ class Scheduler {
     return true;
   }
 
-  __device__ __forceinline__ void describe_gemm(const JobOrder::Place& place,
-                                                const TokenTile& tile) {
+  __device__ __forceinline__ void describe_gemm(const JobOrder::Place& place, const TokenTile& tile,
+                                                int readers) {
     const JobGemm& gemm = params_.gemms[place.phase / kDownGemm];
     const GemmStep& step = gemm.step;
     const Packed& weights = step.weights;
@@ -125,6 +148,7 @@ class Scheduler {
       job.first_strip = expert * (weights.geometry.rows / kStripRows) + first_row / kStripRows;
       job.slabs = (gemm.bands + (row_block < gemm.wide_blocks ? 1 : 0)) * kBandSlabs;
       job.steps = gemm.steps;
+      job.readers = readers;
       if constexpr (kDesign.serves_linear) {
         job.k_part = k_part;
         job.first_step = k_part * gemm.steps / k_parts;
@@ -135,29 +159,51 @@ class Scheduler {
     // Where they are quantized, the tokens' scales are among them.
     if (place.phase == kDownGemm) wait_for_inputs(place.tile, kKernel.quantizes() ? tokens : 0);
 
-    // One kind of load at a time, so that a lane's are all in flight together.
+    describe_tokens(step, tile, job);
+  }
+
+  // One kind of load at a time, so that a lane's are all in flight together.
+  __device__ __forceinline__ void describe_tokens(const GemmStep& step, const TokenTile& tile,
+                                                  Job<Config>& job) const {
     constexpr int kOwn = ceil_div(kKernel.tokens, 32);
-    std::array<uint32_t, kOwn> rows;
+    const AtomicSum& sum = params_.atomic_sum;
+    const bool gathers = step.stage == Stage::kExpertsUp;
+    uint32_t rows[kOwn];
+    uint32_t tokens[kOwn] = {};
     float factors[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      rows[i] = first + min(static_cast<int>(threadIdx.x) + 32 * i, tokens - 1);
-      factors[i] = Config::sums_factor(weights.scale_code);
+      rows[i] = tile.first + min(static_cast<int>(threadIdx.x) + 32 * i, tile.count - 1);
+      factors[i] = Config::sums_factor(step.weights.scale_code);
     }
-    // A GEMM is linear, so a weight on its input can wait until the epilogue.
-    if (step.weights_on_input) {
+    if (gathers || sum.enabled) {
+      int slots[kOwn];
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) factors[i] *= step.routing.input_weight(step.slot(rows[i]));
+      for (int i = 0; i < kOwn; ++i) slots[i] = read_routing(step.schedule.slot_of_row + rows[i]);
+      // A GEMM is linear, so a weight on its input can wait until the epilogue too.
+      if (step.weights_on_input) {
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) factors[i] *= step.routing.input_weight(slots[i]);
+      } else if (!gathers) {
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) {
+          factors[i] *= step.routing.output_weight(slots[i], sum.weighted, sum.scale);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        tokens[i] = static_cast<uint32_t>(slots[i]) / step.routing.top_k;
+      }
     }
-    rows = step.x_rows(rows);
 #pragma unroll
-    for (int i = 0; i < kOwn && kKernel.quantizes(); ++i)
-      factors[i] *= __ldcg(step.x_scales + rows[i]);
+    for (int i = 0; i < kOwn && kKernel.quantizes(); ++i) {
+      factors[i] *= __ldcg(step.x_scales + (gathers ? tokens[i] : rows[i]));
+    }
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      if (const int token = threadIdx.x + 32 * i; token < kKernel.tokens) {
-        job.x_rows[token] = rows[i];
-        job.factors[token] = factors[i];
+      if (const int place = threadIdx.x + 32 * i; place < kKernel.tokens) {
+        job.token_at[place] = tokens[i];
+        job.factors[place] = factors[i];
       }
     }
   }
@@ -198,7 +244,7 @@ class Scheduler {
     const int all = parts[kFirstGemm] + (kKernel.quantizes() ? job.tokens : 0) + parts[kDownGemm];
     if (count_once(&tile_at(job.tile)->finished) < all - 1) return;
     const GemmStep& down = params_.gemms[1].step;
-    const uint32_t row_bytes = 2 * down.inputs;
+    const auto row_bytes = static_cast<uint32_t>((kKernel.quantizes() ? 1 : 2) * down.x_stride);
     const auto start = reinterpret_cast<uintptr_t>(ptx::offset_by(down.x, job.first, row_bytes));
     ptx::discard_whole_lines(start, start + uint64_t{row_bytes} * job.tokens);
   }

@@ -35,12 +35,14 @@ struct Job {
   int first_strip;  // among those of all experts
   int slabs;        // that have rows
   int steps;        // along K
+  int readers;      // tiles that have its weights
   int first_step;   // these two only where the kernel serves linear layers
   int k_part;
   alignas(16) float row_scales[kRows];
   float bias[kRows];
   float factors[kKernel.tokens];  // of each token's sums
-  uint32_t x_rows[kKernel.tokens];
+  // The row of x that an up job gathers, or of the output that an atomic sum adds to.
+  uint32_t token_at[kKernel.tokens];
 };
 
 template <typename Config>
@@ -98,14 +100,14 @@ struct Shared {
 };
 
 // Calls visit(stage) for each of a job's stages, and then releases it. For a consumer warp.
-template <int kStages, typename Visitor>
+template <typename Config, int kStages, typename Visitor>
 __device__ __forceinline__ void for_each_stage(Ring<kStages>& ring, int stages, Visitor visit) {
 #pragma unroll 1
   for (; stages > 0; --stages, ring.advance()) {
     ring.wait_until_full();
     visit(ring.stage());
     __syncwarp();
-    if (ptx::elect()) ptx::arrive(ring.empty(), 1);
+    if (Config::kDesign.releasing_lanes == 32 || ptx::elect()) ptx::arrive(ring.empty(), 1);
   }
 }
 

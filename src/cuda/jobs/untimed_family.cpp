@@ -31,11 +31,20 @@ Traits UntimedFamily::traits(const Kernel& kernel) const {
   const Design own = design(kernel);
   return {.serves = own.serves_linear ? Serves::kAllLayers : Serves::kMoeOnly,
           .only_layout = own.layout,
-          .only_by_name = true};
+          .sums_atomically = true};
 }
 
 Arithmetic UntimedFamily::arithmetic(const Kernel& kernel) const {
   return {.input = kernel.input, .rounds_partials = true};
+}
+
+// Records are made only within a launch of both GEMMs.
+const char* UntimedFamily::refusal(const Kernel& kernel, const Problem& problem) const {
+  const Design own = design(kernel);
+  return own.in_records() &&
+                 bytes_to_quantize(own, problem.down.columns) > own.stage_bytes_to_quantize()
+             ? "the experts are too wide for a stage to hold the scales of a row"
+             : nullptr;
 }
 
 // As long as its waves of jobs, or as its bytes.
@@ -85,12 +94,8 @@ double UntimedFamily::estimate_us(const Plan& plan, const Problem& problem,
                                   const Device& device) const {
   const Kernel& kernel = plan.kernel();
   const auto gemm_us = [this](const auto&... arguments) { return estimate_gemm_us(arguments...); };
-  double us = estimate_passes_us(plan, problem, device, gemm_us) +
-              estimate_quantize_us(kernel, problem.first, plan.load, device);
-  if (problem.is_moe() && !runs_in_one_launch(design(kernel), problem)) {
-    us += estimate_quantize_us(kernel, problem.down, plan.load.of_down(), device);
-  }
-  return us;
+  return estimate_passes_us(plan, problem, device, gemm_us) +
+         estimate_quantize_us(kernel, problem.first, plan.load, device);
 }
 
 size_t UntimedFamily::workspace_bytes(const Problem& problem, const Device& device) const {

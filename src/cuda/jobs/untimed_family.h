@@ -10,8 +10,9 @@ namespace anyfp4::core::jobs {
 class UntimedFamily : public Family {
  public:
   Traits traits(const Kernel& kernel) const override;
-  Proof proof() const override { return Proof::kCompiled; }
+  Proof proof() const override { return Proof::kEmulated; }
   Arithmetic arithmetic(const Kernel& kernel) const override;
+  const char* refusal(const Kernel& kernel, const Problem& problem) const override;
   Plan arrange(const Kernel& kernel, const Problem& problem, const Device& device) const override;
   double estimate_us(const Plan& plan, const Problem& problem, const Device& device) const override;
   size_t workspace_bytes(const Problem& problem, const Device& device) const override;

@@ -89,6 +89,14 @@ __device__ inline void store_global(void* to, uint4 v, bool enabled) {
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{enabled}));
 }
 
+// Adds eight BF16 values to those in memory, each atomically. From SM90.
+__device__ inline void add_bf16(void* to, uint4 v, uint64_t policy, bool enabled) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %6, 0;"
+      "@on red.global.add.noftz.L2::cache_hint.v4.bf16x2 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(to),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy), "r"(int{enabled}));
+}
+
 // A thread that sees the addition with load_acquiring() sees the writes that came before it.
 __device__ inline void add_releasing(int* counter, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");

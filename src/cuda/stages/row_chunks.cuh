@@ -7,9 +7,25 @@
 
 namespace anyfp4::core {
 
+// In each half, with any sign. A NaN counts as the largest. Written in C it takes two instructions.
+template <typename T>
+__device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (kIsBf16<T>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+template <typename T>
+__device__ inline float larger_magnitude(uint32_t pair) {
+  return fabsf(ptx::half_of<T>(larger_magnitudes<T>(pair, pair >> 16), 0));
+}
+
 template <typename T>
 struct alignas(16) ChunkOf {
-  ptx::Pair<T> pairs[kChunkColumns / 2];
+  uint32_t pairs[kChunkColumns / 2];
 
   // Columns past the row's end, which is a multiple of 16, are zeros. Each load takes half a
   // sector, so without L1 every sector is fetched twice. But beside a sort this comes before the
@@ -31,18 +47,18 @@ struct alignas(16) ChunkOf {
   }
 
   __device__ float operator[](int column) const {
-    return column % 2 == 0 ? pairs[column / 2].x : pairs[column / 2].y;
+    return ptx::half_of<T>(pairs[column / 2], column % 2);
   }
 
-  // Of kColumns magnitudes from `first` on. A NaN counts as the largest.
+  // Of kColumns magnitudes from `first` on.
   template <int kColumns = kChunkColumns>
   __device__ float largest(int first = 0) const {
-    ptx::Pair<T> result = ptx::as_pair<T>(0);
+    uint32_t result = pairs[first / 2];
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) {
-      result = __hmax2_nan(result, __habs2(pairs[first / 2 + i]));
+    for (int i = 1; i < kColumns / 2; ++i) {
+      result = larger_magnitudes<T>(result, pairs[first / 2 + i]);
     }
-    return __hmax_nan(result.x, result.y);
+    return larger_magnitude<T>(result);
   }
 };
 

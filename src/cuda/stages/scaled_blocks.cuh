@@ -6,32 +6,36 @@
 
 namespace anyfp4::core {
 
-// Rounding saturates, and FP4 has no NaN, so these have to reach the output through the scale.
-__device__ inline float reported_row_scale(float largest, float scale) {
-  return isfinite(largest) ? scale : largest;
+__device__ inline float inverse_of_power(float power_of_two) {
+  return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
 }
 
-// Divides a block by its scale and by its row's, and returns its scale's byte.
+// Correctly rounded if both it and the result are normal. __frcp_rn() does the same for those, but
+// comes with a call for all others, and an epilogue has no registers to spare for that.
+__device__ inline float inverse_of_normal(float value) {
+  float near;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(near) : "f"(value));
+  return fmaf(near, fmaf(-value, near, 1), near);
+}
+
+// Divides a block's values, and returns its wide scale.
 template <InputFormat kInput, typename T>
-__device__ uint32_t scale_block(const ChunkOf<T>& chunk, int first, float row_inverse,
-                                float (&values)[kChunkColumns]) {
+__device__ float scale_block(const ChunkOf<T>& chunk, int first, const BlockScaling& scaling,
+                             float (&values)[kChunkColumns]) {
   constexpr int kBlock = block_of(kInput);
-  const float largest = chunk.template largest<kBlock>(first);
-  uint32_t byte;
-  float inverse;
-  if constexpr (kInput == InputFormat::kNvfp4) {
-    const Fp8 scale(largest * row_inverse * (1 / kLargestFp4));
-    byte = scale.__x;
-    inverse = byte != 0 ? __frcp_rn(static_cast<float>(scale)) : 0;
-  } else {
-    byte = __float_as_uint(mx_block_scale(kInput, largest)) >> 23;
-    inverse = __uint_as_float((2 * 127 - byte) << 23);
-  }
+  const float wide = scaling.wide(chunk.template largest<kBlock>(first));
+  const float inverse = kInput == InputFormat::kNvfp4 ? inverse_of_normal(scaling.divisor(wide))
+                                                      : inverse_of_power(wide);
 #pragma unroll
-  for (int i = first; i < first + kBlock; ++i) {
-    values[i] = (kInput == InputFormat::kNvfp4 ? chunk[i] * row_inverse : chunk[i]) * inverse;
-  }
-  return byte;
+  for (int i = first; i < first + kBlock; ++i) values[i] = chunk[i] * inverse;
+  return wide;
+}
+
+// As the MMA takes it. `power` is the row's.
+template <InputFormat kInput>
+__device__ uint32_t scale_byte(float wide, float power) {
+  if (kInput != InputFormat::kNvfp4) return __float_as_uint(wide) >> 23;
+  return Fp8(wide * inverse_of_power(power)).__x;
 }
 
 template <typename Column>

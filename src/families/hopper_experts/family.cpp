@@ -58,7 +58,7 @@ class HopperExpertsFamily final : public Family {
   std::vector<Kernel> kernels() const override { return {kKernels.begin(), kKernels.end()}; }
 
   Traits traits(const Kernel&) const override {
-    return {.serves = Serves::kMoeOnly, .only_layout = Layout::kTiled};
+    return {.serves = Serves::kMoeOnly, .only_layout = Layout::kTiled, .sums_atomically = true};
   }
 
   Proof proof() const override { return Proof::kRan; }

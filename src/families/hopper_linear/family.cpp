@@ -153,7 +153,8 @@ class HopperLinearFamily final : public Family {
   const char* refusal(const Kernel&, const Problem&) const override { return nullptr; }
 
   // The experts kernel for the same input whose tile is nearest in tokens.
-  const char* moe_substitute(const Kernel& kernel) const override {
+  const char* substitute(const Kernel& kernel, const Problem& problem) const override {
+    if (!problem.is_moe()) return nullptr;
     const auto distance = [&](const Kernel& other) {
       return std::pair(other.input != kernel.input, std::abs(other.tokens - kernel.tokens));
     };

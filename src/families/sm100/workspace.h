@@ -13,10 +13,7 @@ constexpr int kMostStagedTokens = 1024;
 
 inline bool is_dense(const Kernel& kernel) { return kernel.tokens == kPairTile; }
 
-// Half of L2, which is 126 MiB on a B200 and 32 on Thor.
-inline Gpu gpu_of(const Device& device) {
-  return {device.sm_count, int64_t{device.capability / 10 == 10 ? 63 : 16} << 20};
-}
+inline Gpu gpu_of(const Device& device) { return {device.sm_count, device.l2_bytes / 2}; }
 
 // The grouped GEMM takes all of a group's tokens for one block of rows, and then the next block. So
 // a group whose x outgrew L2 would read it from memory for every block, and is cut into several.

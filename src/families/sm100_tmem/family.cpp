@@ -14,8 +14,6 @@ class Sm100TmemFamily final : public jobs::UntimedFamily {
     return shared_memory_refusal(kLargeSharedBytes, device);
   }
 
-  const char* refusal(const Kernel&, const Problem&) const override { return nullptr; }
-
  private:
   jobs::Design design(const Kernel& kernel) const override { return design_of(kernel); }
 

@@ -3,6 +3,7 @@
 #include "families/portable/cost.h"
 #include "families/sm120/kernels.h"
 #include "families/sm120/workspace.h"
+#include "families/sm120_tiled/kernels.h"
 #include "plan/cost.h"
 
 namespace anyfp4::core::sm120 {
@@ -28,6 +29,15 @@ class Sm120Family final : public Family {
     return problem.in_halves && StageLayout(kernel).rows != 256
                ? "it copies the scales of 128 rows together, and up and gate rows are further apart"
                : nullptr;
+  }
+
+  // For a tiled layer, the widest tiled kernel with the same input.
+  const char* substitute(const Kernel& kernel, const Problem& problem) const override {
+    if (problem.layout != Layout::kTiled) return nullptr;
+    const auto fit = [&](const Kernel& other) {
+      return std::pair(other.input == kernel.input, other.strips);
+    };
+    return std::ranges::max_element(sm120_tiled::kKernels, {}, fit)->name;
   }
 
   Plan arrange(const Kernel& kernel, const Problem& problem, const Device& device) const override {

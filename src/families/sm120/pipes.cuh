@@ -2,6 +2,7 @@
 // memory. StageLayout says where they lie.
 #pragma once
 
+#include "cuda/ptx/block_scaled.cuh"
 #include "cuda/stages/input_pipe.cuh"
 #include "families/sm120/kernels.h"
 
@@ -121,8 +122,8 @@ class InputScalePipe {
 
   // For tokens 8 i to 8 i + 7.
   __device__ uint32_t read(uint32_t offset, int i, int mma) const {
-    return ptx::load_shared<ScalesOfMma<kInput>>(read_ + offset + 8 * i * kBytes +
-                                                 mma * sizeof(ScalesOfMma<kInput>));
+    return ptx::load_input_scales<ScalesOfMma<kInput>>(read_ + offset + 8 * i * kBytes +
+                                                       mma * sizeof(ScalesOfMma<kInput>));
   }
 
  private:

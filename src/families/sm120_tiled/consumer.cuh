@@ -48,8 +48,9 @@ class Consumer {
         ring_(shared.stage_ring()),
         codes_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x % 8]) +
                            threadIdx.x / 8 * 16)),
-        scales_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x / 4]) +
-                            kRecordCodeBytes)) {}
+        scales_(ptx::opaque(
+            ptx::shared_address(shared.inputs[0][0][threadIdx.x % 4 * 8 + threadIdx.x / 4]) +
+            kRecordCodeBytes)) {}
 
   __device__ __forceinline__ void multiply(const jobs::Job<Config>& job, int tokens, Sums& sums) {
     const int steps = jobs::uniform(job.steps);
@@ -59,7 +60,8 @@ class Consumer {
       for (auto& eight : strip) eight[0] = eight[1] = eight[2] = eight[3] = 0;
     }
     with_constant<kMultiple, kKernel.tokens, kMultiple>(tokens, [&]<int kWidth>() {
-      jobs::for_each_stage(ring_, steps, [&](uint32_t stage) { add_stage<kWidth>(stage, sums); });
+      jobs::for_each_stage<Config>(ring_, steps,
+                                   [&](uint32_t stage) { add_stage<kWidth>(stage, sums); });
     });
   }
 
@@ -81,21 +83,38 @@ class Consumer {
           stage * sizeof(typename Memory::Weights) + s * kKernel.row_warps * Memory::kStripBytes,
           a[s]);
     }
+    const uint32_t inputs = stage * sizeof(typename Memory::Inputs);
 #pragma unroll
-    for (int eight = 0; eight < kWidth / 8; ++eight) {
-      const uint32_t offset = stage * sizeof(typename Memory::Inputs) + 8 * eight * kRecordBytes;
-      uint32_t b[4];
-      ptx::load_matrices(b, codes_ + offset);
-      const auto b_scales = ptx::load_shared<uint2>(scales_ + offset);
-#pragma unroll
-      for (int mma = 0; mma < 2; ++mma) {
-#pragma unroll
-        for (int s = 0; s < kKernel.strips; ++s) {
-          ptx::scaled_mma<kInput>(sums[s][eight], a[s][mma].codes, a[s][mma].scales, b[2 * mma],
-                                  b[2 * mma + 1], mma == 0 ? b_scales.x : b_scales.y);
-        }
-      }
+    for (int first = 0; first < kWidth; first += 32) {
+      const auto b_scales =
+          ptx::load_input_scales<uint64_t>(scales_ + inputs + first * kRecordBytes);
+      add_eight<0>(inputs, first / 8, a, b_scales, sums);
+      add_eight<1>(inputs, first / 8 + 1, a, b_scales, sums);
+      if (first + 16 == kWidth) break;
+      // Otherwise ptxas starts nearly all of a stage's loads at once, and spills to make room.
+      if (first == 32) __syncwarp();
+      add_eight<2>(inputs, first / 8 + 2, a, b_scales, sums);
+      add_eight<3>(inputs, first / 8 + 3, a, b_scales, sums);
     }
+  }
+
+  // Lane t of a quad has the scales of the t-th eight of 32 tokens.
+  template <int kLane>
+  __device__ __forceinline__ void add_eight(uint32_t inputs, int eight,
+                                            const Operand (&a)[kKernel.strips][2],
+                                            uint64_t b_scales, Sums& sums) const {
+    uint32_t b[4];
+    ptx::load_matrices(b, codes_ + inputs + 8 * eight * kRecordBytes);
+    const auto add = [&]<int kMma>() {
+#pragma unroll
+      for (int s = 0; s < kKernel.strips; ++s) {
+        ptx::scaled_mma<kInput, scale_pair_of(kInput, kMma), kLane>(
+            sums[s][eight], a[s][kMma].codes, a[s][kMma].scales, b[2 * kMma], b[2 * kMma + 1],
+            b_scales >> 32 * kMma);
+      }
+    };
+    add.template operator()<0>();
+    add.template operator()<1>();
   }
 
   const Operands<kInput> weights_;

@@ -17,7 +17,7 @@ class Sm120TiledFamily final : public jobs::UntimedFamily {
   const char* refusal(const Kernel& kernel, const Problem& problem) const override {
     return kernel.input == InputFormat::kNvfp4 && problem.scale_span > kWidestHalvedSpan
                ? "a row's scales lie more than 2^13 apart, which it can't give the MMA"
-               : nullptr;
+               : UntimedFamily::refusal(kernel, problem);
   }
 
  private:

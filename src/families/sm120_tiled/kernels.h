@@ -23,7 +23,8 @@ constexpr jobs::Design design_of(const Kernel& kernel) {
           .token_multiple = 16,
           .open_jobs = 2,
           .slice_lines = 16,
-          .serves_linear = true};
+          .serves_linear = true,
+          .releasing_lanes = 32};
 }
 
 const void* entry(size_t row, int block, Dtype dtype);

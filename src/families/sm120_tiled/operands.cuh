@@ -14,6 +14,12 @@ struct Operand {
   uint32_t scales;
 };
 
+// With FP4 each MMA has a tile. A quad's second pair of lanes then reads the second tile's scales,
+// so one register has both.
+constexpr int scale_pair_of(InputFormat input, int mma) {
+  return input == InputFormat::kMxfp8 ? 0 : mma;
+}
+
 template <InputFormat kInput>
 class Operands {
   static constexpr bool kNvfp4 = kInput == InputFormat::kNvfp4;
@@ -27,43 +33,51 @@ class Operands {
                                : TiledLayout::chunk_in_tile(lane % 16, lane / 16);
     codes_ = ptx::opaque(strip + in_tile);
     constexpr Geometry kTile{kStripRows, 64, block_of(kInput)};
-    scales_ =
-        ptx::opaque(strip + static_cast<uint32_t>(TiledLayout::scale_offset(kTile, lane / 4, 0)));
+    scales_ = ptx::opaque(strip + scale_pair_of(kInput, lane / 2 % 2) * kTileBytes +
+                          static_cast<uint32_t>(TiledLayout::scale_offset(kTile, lane / 4, 0)));
     // Rows g and g + 8 have their scales in turn, and an odd lane gives the MMA the second's.
     picks_ = ptx::opaque((kNvfp4 ? 0x6240U : 0x4420U) + lane % 2 * 0x1111);
   }
 
   __device__ void read(uint32_t offset, Operand (&a)[2]) const {
+    const uint32_t scales = read_scales(offset);
     if constexpr (kInput == InputFormat::kMxfp8) {
-      Operand both;
-      read_tile(offset, both);
+      uint32_t both[4];
+      read_codes(offset, both);
 #pragma unroll
       for (int mma = 0; mma < 2; ++mma) {
-        ptx::widen_codes(both.codes[2 * mma], both.codes[2 * mma + 1], a[mma].codes);
-        a[mma].scales = both.scales >> 8 * mma;
+        ptx::widen_codes(both[2 * mma], both[2 * mma + 1], a[mma].codes);
+        a[mma].scales = scales >> 8 * mma;
       }
     } else {
-      read_tile(offset, a[0]);
-      read_tile(offset + kTileBytes, a[1]);
+      read_codes(offset, a[0].codes);
+      read_codes(offset + kTileBytes, a[1].codes);
+      a[0].scales = a[1].scales = scales;
     }
   }
 
  private:
-  __device__ void read_tile(uint32_t offset, Operand& a) const {
+  __device__ void read_codes(uint32_t offset, uint32_t (&codes)[4]) const {
     if constexpr (kNvfp4) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto words =
             ptx::load_shared<uint2>(codes_ + offset + TiledLayout::chunk_in_tile(8 * half, 0));
-        a.codes[half] = ptx::pick_bytes(words, 0x6420);
-        a.codes[half + 2] = ptx::pick_bytes(words, 0x7531);
+        codes[half] = ptx::pick_bytes(words, 0x6420);
+        codes[half + 2] = ptx::pick_bytes(words, 0x7531);
       }
-      const auto stored = ptx::load_shared<uint2>(scales_ + offset);
-      a.scales =
-          halved_scales(ptx::pick_bytes(stored, picks_), ptx::pick_bytes(stored, picks_ | 0x8888));
     } else {
-      ptx::load_matrices(a.codes, codes_ + offset);
-      a.scales = ptx::pick_bytes({ptx::load_shared<uint32_t>(scales_ + offset), 0}, picks_);
+      ptx::load_matrices(codes, codes_ + offset);
+    }
+  }
+
+  __device__ uint32_t read_scales(uint32_t offset) const {
+    if constexpr (kNvfp4) {
+      const auto stored = ptx::load_shared<uint2>(scales_ + offset);
+      return halved_scales(ptx::pick_bytes(stored, picks_),
+                           ptx::pick_bytes(stored, picks_ | 0x8888));
+    } else {
+      return ptx::pick_bytes({ptx::load_shared<uint32_t>(scales_ + offset), 0}, picks_);
     }
   }
 
