@@ -29,7 +29,7 @@ using Strides = std::array<int64_t, 4>;
 // These mirror the named tuples of _arguments.py.
 using WeightFields = std::tuple<std::string, int64_t, int64_t, int64_t, int32_t, bool, Address,
                                 Address, Address, Address, Address, Address, Address, Strides>;
-using OptionFields = std::tuple<Text, Text, Text, size_t, bool>;
+using OptionFields = std::tuple<Text, Text, Text, size_t, bool, bool>;
 using MoeFields = std::tuple<std::string, float, float, float, float, float, bool>;
 using RowFields = std::tuple<Address, int64_t>;
 using RouteFields =
@@ -125,13 +125,14 @@ RouteCall to_route_call(const RouteFields& fields) {
 // device, rows and a row's bytes that returns an address.
 template <typename Make>
 Layer make_layer(const OptionFields& fields, nb::handle allocate, Make make) {
-  const auto& [device, precision, layout, workspace_limit, batch_invariant] = fields;
+  const auto& [device, precision, layout, workspace_limit, batch_invariant, atomic_sum] = fields;
   LayerOptions options;
   options.device = c_text(device);
   options.precision = c_text(precision);
   options.layout = c_text(layout);
   options.workspace_limit = workspace_limit;
   options.batch_invariant = batch_invariant ? 1 : 0;
+  options.atomic_sum = atomic_sum ? 1 : 0;
 
   // An exception mustn't cross the C API.
   struct Context {
@@ -232,7 +233,7 @@ auto layer_info(const Layer& layer) {
   return std::tuple(info.device, info.precision, info.layout, info.inputs, info.outputs,
                     info.experts, info.packed_bytes, info.workspace_limit, info.weight_count,
                     info.batch_invariant != 0, info.activates != 0, info.shared_rows,
-                    info.expert_width, info.first_rows);
+                    info.expert_width, info.first_rows, info.atomic_sum != 0);
 }
 
 MoeFields moe_options(const Layer& layer) {

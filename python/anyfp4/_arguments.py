@@ -60,6 +60,7 @@ class LayerInfo(NamedTuple):
     shared_rows: int
     expert_width: int
     first_rows: int
+    atomic_sum: bool
 
 
 class LayerOptions(NamedTuple):
@@ -68,6 +69,7 @@ class LayerOptions(NamedTuple):
     layout: str | None
     workspace_limit: int
     batch_invariant: bool
+    atomic_sum: bool
 
 
 class MoeOptions(NamedTuple):
@@ -140,6 +142,7 @@ def layer_options(
     layout: str | None,
     workspace_limit: int | None,
     batch_invariant: bool,
+    atomic_sum: bool = False,
 ) -> LayerOptions:
     """`device` may be a `torch.device`."""
     for name, value in (("precision", precision), ("layout", layout)):
@@ -148,4 +151,5 @@ def layer_options(
     if workspace_limit is not None and operator.index(workspace_limit) < 1:
         raise ValueError(f"workspace_limit must be positive, not {workspace_limit}")
     where = None if device is None else str(device)
-    return LayerOptions(where, precision, layout, workspace_limit or 0, bool(batch_invariant))
+    limit = workspace_limit or 0
+    return LayerOptions(where, precision, layout, limit, bool(batch_invariant), bool(atomic_sum))

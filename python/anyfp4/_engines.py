@@ -22,6 +22,13 @@ def asked_precision() -> str | None:
     return precision
 
 
+def asks_for_atomic_sum() -> bool:
+    asked = os.environ.get("ANYFP4_ATOMIC_SUM") or "0"
+    if asked not in ("0", "1"):
+        raise ValueError(f"ANYFP4_ATOMIC_SUM is {asked!r}: use 0 or 1")
+    return asked == "1"
+
+
 def most_bits(precisions: Iterable[str]) -> str:
     return max(precisions, key=lambda name: int(name[1:]))
 

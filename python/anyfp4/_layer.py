@@ -93,6 +93,8 @@ class Layer:
         }
         if info.batch_invariant:
             options["batch_invariant"] = True
+        if info.atomic_sum:
+            options["atomic_sum"] = True
         if info.experts or info.activates:
             given = MoeOptions(*self._storage.native().moe_options())._asdict()
             if info.activates:

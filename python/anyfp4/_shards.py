@@ -70,6 +70,7 @@ def experts_shard(
         stack("up", share, ALL, True),
         stack("down", ALL, share, rank == 0),
         precision=precision or own["precision"],
+        atomic_sum=_engines.asks_for_atomic_sum(),
         **_engines.activation_of(own),
         **options,
     )

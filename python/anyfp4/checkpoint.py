@@ -78,9 +78,12 @@ class Checkpoint:
         *,
         workspace_limit: int | None = None,
         batch_invariant: bool = False,
+        atomic_sum: bool = False,
     ) -> MoE:
         """The routed experts, with the model's activation. Router weights are the caller's."""
-        options = layer_options(device, precision, None, workspace_limit, batch_invariant)
+        options = layer_options(
+            device, precision, None, workspace_limit, batch_invariant, atomic_sum
+        )
         return MoE._around(Storage.packed_by(partial(self._native.moe, name, options)))
 
 

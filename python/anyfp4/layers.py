@@ -105,6 +105,9 @@ class MoE(Layer):
 
     `shared` is {"gate": ..., "up": ..., "down": ...}: one more MLP, of any width, with the same
     format and activation. Its output is added for every token, without `routed_scale`.
+
+    `atomic_sum` lets experts add straight into a BF16 output. That saves a pass and its bytes, but
+    each addition rounds, and their order varies from call to call.
     """
 
     def __init__(
@@ -127,6 +130,7 @@ class MoE(Layer):
         workspace_limit: int | None = None,
         layout: str | None = None,
         batch_invariant: bool = False,
+        atomic_sum: bool = False,
     ) -> None:
         if up is None or down is None:
             raise TypeError("MoE needs both up= and down=")
@@ -139,7 +143,9 @@ class MoE(Layer):
             linear_beta=linear_beta,
             routed_scale=routed_scale,
         )
-        options = layer_options(device, precision, layout, workspace_limit, batch_invariant)
+        options = layer_options(
+            device, precision, layout, workspace_limit, batch_invariant, atomic_sum
+        )
         loan = Loan(options.device)
         routed = loan.mlp("", gate, up, down)
         always = None if shared is None else loan.mlp("shared ", *_shared_parts(shared))

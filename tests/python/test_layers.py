@@ -289,6 +289,18 @@ def test_a_batch_invariant_layer_gives_a_token_the_same_bits(device):
         assert torch.equal(torch.cat([layer(own) for own in x.split([1, 2, 30, 67])]), made(x))
 
 
+def test_an_atomic_sum_is_kept_by_copies_and_named_in_the_plan(device):
+    made = tagged(4, device, atomic_sum=True)
+    ids = torch.randint(4, (1000, 2), device=device)
+    x = torch.ones(1000, 16, dtype=torch.bfloat16, device=device)
+    for moe in (made, pickle.loads(pickle.dumps(made))):
+        y = moe(x, ids, torch.ones(1000, 2, device=device))
+        assert (y == 4096 * (ids + 1).sum(1, keepdim=True)).all()
+        notes = str(moe.plan(1000, 2).notes)
+        assert "an order that varies" in notes or "an atomic sum is allowed, but" in notes
+    assert "atomic" not in str(tagged(4, device).plan(1000, 2).notes)
+
+
 def test_a_workspace_limit_runs_a_batch_in_pieces(device):
     limit = tagged(4, device).workspace_bytes(40, 2)
     moe = tagged(4, device, workspace_limit=limit)

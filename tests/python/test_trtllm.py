@@ -176,6 +176,15 @@ def test_precision_is_declared_or_asked(start, monkeypatch, asked, expected):
     assert {own.layer.precision for own in ours.values()} == {expected}
 
 
+def test_the_environment_allows_experts_an_atomic_sum(start, monkeypatch):
+    monkeypatch.setenv("ANYFP4_ATOMIC_SUM", "1")
+    infos = (own.layer._storage.info for own in ours_in(start(FIXTURES / SPARSE)).values())
+    assert {(info.experts > 0, info.atomic_sum) for info in infos} == {(True, True), (False, False)}
+    monkeypatch.setenv("ANYFP4_ATOMIC_SUM", "yes")
+    with pytest.raises(ValueError, match="ANYFP4_ATOMIC_SUM is 'yes': use 0 or 1"):
+        start(FIXTURES / SPARSE)
+
+
 def test_the_users_files_are_read_with_byte_order_marks_and_left_alone(start, editable):
     folder = editable(SPARSE).folder
     side_file = folder / "hf_quant_config.json"

@@ -113,6 +113,17 @@ def test_vllms_switch_makes_our_layers_batch_invariant():
     assert engine.run(SPARSE, job=_invariance, environment=environment) == 3 * [True]
 
 
+def _atomic_sums(llm):
+    layers = (own._storage.info for own in engine.our_layers(llm).values())
+    return {(info.experts > 0, info.atomic_sum) for info in layers}
+
+
+def test_the_environment_allows_experts_an_atomic_sum():
+    environment = {"ANYFP4_ATOMIC_SUM": "1"}
+    made = engine.run(SPARSE, job=_atomic_sums, environment=environment)
+    assert made == {(True, True), (False, False)}
+
+
 def _around_a_sleep(llm):
     """vLLM sleeps only on a GPU. This does to the buffers what its second level does there."""
     before = engine.log_probabilities(llm)

@@ -9,7 +9,13 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from .. import layers, nn
-from .._engines import STRAY_BIAS, activation_of, refuse_other_activation, share_of_experts
+from .._engines import (
+    STRAY_BIAS,
+    activation_of,
+    asks_for_atomic_sum,
+    refuse_other_activation,
+    share_of_experts,
+)
 from .._native import CheckpointError
 from . import all_to_all, lora, routing
 from .loading import Scheme, Stored, gate_and_up
@@ -176,6 +182,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             down,
             expert_map=None if all_to_all.is_used(self.moe) else layer.expert_map,
             weights_on_input=layer.apply_router_weight_on_input,
+            atomic_sum=asks_for_atomic_sum(),
             **options,
         )
         module = nn.MoE(experts)
