@@ -281,7 +281,7 @@ def prefill_of_experts(folder, name, gpu, **options):
         ("gpt-oss-120b", "sm_120", "a8", "sm120_tiled_mxfp8"),
         ("Nemotron-3-Nano", "sm_121", None, "sm120_tiled_nvfp4"),
         ("Nemotron-3-Super", "sm_110", None, "sm100_tmem_nvfp4"),
-        ("DeepSeek-V3", "sm_100", None, "sm100_tmem_nvfp4"),
+        ("DeepSeek-V3", "sm_100", None, "sm100_nvfp4"),
     ],
 )
 def test_a_native_kernel_takes_over_after_tune(tmp_path, name, gpu, precision, native):
