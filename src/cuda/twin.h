@@ -4,9 +4,9 @@
 // With g = lane / 4, t = lane % 4, and E elements to a register, the lowest first:
 //   a[r]      row g + 8 (r % 2), from column E t + 4 E (r / 2)
 //   b[r]      token g,           from column E t + 4 E r
-//   a_scales  row g + 8 (t % 2), in the lanes whose t / 2 the instruction names. Byte s is for
-//   block s b_scales  token g, in the lanes whose t the instruction names sums[r]   row g + 8 (r /
-//   2), token 2 t + r % 2
+//   a_scales  row g + 8 (t % 2), in the lanes whose t / 2 is named. Byte s is for block s
+//   b_scales  token g, in the lanes whose t is named
+//   sums[r]   row g + 8 (r / 2), token 2 t + r % 2
 // So a lane's scales are not those of its own codes. FP4 has E = 8. Beside FP8, E = 4, and a weight
 // is bits 5 to 2 of a byte.
 #pragma once

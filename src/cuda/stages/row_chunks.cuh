@@ -7,6 +7,10 @@
 
 namespace anyfp4::core {
 
+__device__ inline float inverse_of_power(float power_of_two) {
+  return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
+}
+
 // In each half, with any sign. A NaN counts as the largest. Written in C it takes two instructions.
 template <typename T>
 __device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {

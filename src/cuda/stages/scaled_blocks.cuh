@@ -6,10 +6,6 @@
 
 namespace anyfp4::core {
 
-__device__ inline float inverse_of_power(float power_of_two) {
-  return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
-}
-
 // Correctly rounded if both it and the result are normal. __frcp_rn() does the same for those, but
 // comes with a call for all others, and an epilogue has no registers to spare for that.
 __device__ inline float inverse_of_normal(float value) {

@@ -80,9 +80,8 @@ class Fp8Rows {
     const float largest = largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
     const float scale = fp8_scale(largest, step.static_scale);
     // Any other scale is a power of two.
-    const float inverse = scale == step.static_scale
-                              ? step.static_inverse
-                              : __uint_as_float((254U << 23) - __float_as_uint(scale));
+    const float inverse =
+        scale == step.static_scale ? step.static_inverse : inverse_of_power(scale);
     const uint32_t lane = threadIdx.x;
     if (lane == 0) step.scales[index] = reported_fp8_scale(largest, scale);
 
