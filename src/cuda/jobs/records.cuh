@@ -96,19 +96,28 @@ class RecordWriter {
     uint32_t pairs[kChunks];
   };
 
+  // In its record, of a block of the row's chunk `index`.
+  __device__ static int place_of(uint32_t index, int block) {
+    constexpr Records kForm = kRecords;
+    return kForm.place_of_block(index % kChunks * kBlocks + block);
+  }
+
+  __device__ static uint8_t* codes_of(uint8_t* row, uint32_t index, int block) {
+    return row + index / kChunks * kBytes + place_of(index, block) * kBlockBytes;
+  }
+
   // Calls keep(block, its place in the record, its wide scale) for each of the chunk's.
   template <typename T, typename Keep>
   __device__ static void store_codes(const ChunkOf<T>& chunk, uint32_t index,
                                      const BlockScaling& scaling, uint8_t* row, uint64_t policy,
                                      Keep keep) {
     constexpr Records kForm = kRecords;
-    uint8_t* const record = row + index / kChunks * kBytes;
     float values[kChunkColumns];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const int place = kForm.place_of_block(index % kChunks * kBlocks + block);
-      keep(block, place, scale_block<kInput>(chunk, block * kBlock, scaling, values));
-      uint8_t* const to = record + place * kBlockBytes;
+      keep(block, place_of(index, block),
+           scale_block<kInput>(chunk, block * kBlock, scaling, values));
+      uint8_t* const to = codes_of(row, index, block);
       const auto word = [&](int i) {
         float eight[8];
 #pragma unroll
@@ -129,12 +138,9 @@ class RecordWriter {
   }
 
   __device__ static void store_zeros(uint32_t index, uint8_t* row) {
-    constexpr Records kForm = kRecords;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const int place = kForm.place_of_block(index % kChunks * kBlocks + block);
-      auto* const to =
-          reinterpret_cast<uint2*>(row + index / kChunks * kBytes + place * kBlockBytes);
+      auto* const to = reinterpret_cast<uint2*>(codes_of(row, index, block));
 #pragma unroll
       for (int i = 0; i < kBlockBytes / 8; ++i) to[i] = {};
     }
