@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/jobs/shared.cuh"
+#include "cuda/ptx/flags.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/stages/elements.cuh"
 

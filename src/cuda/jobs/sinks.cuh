@@ -9,6 +9,7 @@
 
 #include "cuda/jobs/records.cuh"
 #include "cuda/jobs/shared.cuh"
+#include "cuda/ptx/hinted_stores.cuh"
 
 namespace anyfp4::core::jobs {
 

@@ -19,4 +19,12 @@ __device__ inline void store_hinted(void* to, uint4 v, uint64_t policy) {
                "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy));
 }
 
+// Adds eight BF16 values to those in memory, each atomically. From SM90.
+__device__ inline void add_bf16(void* to, uint4 v, uint64_t policy, bool enabled) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %6, 0;"
+      "@on red.global.add.noftz.L2::cache_hint.v4.bf16x2 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(to),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy), "r"(int{enabled}));
+}
+
 }  // namespace anyfp4::core::ptx

@@ -89,25 +89,6 @@ __device__ inline void store_global(void* to, uint4 v, bool enabled) {
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{enabled}));
 }
 
-// Adds eight BF16 values to those in memory, each atomically. From SM90.
-__device__ inline void add_bf16(void* to, uint4 v, uint64_t policy, bool enabled) {
-  asm volatile(
-      "{ .reg .pred on; setp.ne.b32 on, %6, 0;"
-      "@on red.global.add.noftz.L2::cache_hint.v4.bf16x2 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(to),
-      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy), "r"(int{enabled}));
-}
-
-// A thread that sees the addition with load_acquiring() sees the writes that came before it.
-__device__ inline void add_releasing(int* counter, int amount) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
-}
-
-__device__ inline int load_acquiring(const int* counter) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
-}
-
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 m + r names row r of matrix m, and lane 4 r + t
 // receives word t of row r of each.
 __device__ inline void load_matrices(uint32_t (&v)[4], uint32_t address) {

@@ -1,0 +1,30 @@
+// How one block of a launch tells another that it has written something.
+#pragma once
+
+namespace anyfp4::core::ptx {
+
+// A thread that acquires what either of these two wrote sees the writes that came before it.
+__device__ inline void add_releasing(int* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+__device__ inline void store_releasing(float* flag, float value) {
+  asm volatile("st.release.gpu.global.f32 [%0], %1;" ::"l"(flag), "f"(value) : "memory");
+}
+
+__device__ inline int load_acquiring(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// The same in two steps, so that several loads can be in flight.
+__device__ inline float load_relaxed(const float* flag) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+__device__ inline void fence_acquiring() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+}  // namespace anyfp4::core::ptx
