@@ -17,8 +17,8 @@ struct Design {
   int open_jobs;       // the most that a block has at once
   int slice_lines;     // see output.cuh
   bool serves_linear;  // Without that, the kernel has no code for linear layers.
-  // Of a consumer warp, at a stage's "empty" barrier: 1 or 32. One is enough after a __syncwarp(),
-  // but racecheck doesn't see that, and would report every other lane's reads of x.
+  // Of a consumer warp, that release a stage or a job: 1 or 32. One is enough after a
+  // __syncwarp(), but racecheck doesn't see that, and would report the other lanes' reads.
   int releasing_lanes = 1;
 
   constexpr int strips() const { return kernel.row_warps * kernel.strips; }

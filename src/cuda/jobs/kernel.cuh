@@ -52,8 +52,8 @@ __device__ __forceinline__ void consume(const Params& params, Shared<Config>& sh
       for_each_stage<Config>(consumer.ring(), ceil_div(uniform(job.steps), Shared<Config>::kSteps),
                              [](uint32_t /*stage*/) {});
     }
-    __syncwarp();  // The first lane vouches for all of the warp's stores.
-    if (threadIdx.x == 0) ptx::arrive(jobs.empty(), 1);
+    __syncwarp();  // Any lane then vouches for all of the warp's stores.
+    if (threadIdx.x < Config::kDesign.releasing_lanes) ptx::arrive(jobs.empty(), 1);
   }
 }
 
@@ -77,9 +77,9 @@ __global__ void __launch_bounds__(Consumer::Config::kDesign.kernel.warps() * 32 
   const int thread = threadIdx.x + 32 * warp;
   if (thread == 32 * kKernel.warps()) {
     ptx::prefetch_map(&params.gemms[0].weights[0]);
-    shared.stage_ring().init(kLoaderThreads + 1,  // One is for the weights.
-                             kKernel.warps() * Config::kDesign.releasing_lanes);
-    shared.job_ring().init(2 * 32, kKernel.warps());  // A lane's stores, and its copies.
+    constexpr int kReleases = kKernel.warps() * Config::kDesign.releasing_lanes;
+    shared.stage_ring().init(kLoaderThreads + 1, kReleases);  // One is for the weights.
+    shared.job_ring().init(2 * 32, kReleases);                // A lane's stores, and its copies.
     ptx::fence_async_proxy();
     shared.rest.zeros = {};
   }

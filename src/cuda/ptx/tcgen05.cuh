@@ -59,7 +59,9 @@ __device__ inline void wait_for_loaded_cells() {
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
 }
 
-// For a whole warpgroup. It is true in the thread that is to call the next two.
+constexpr int kMmaThreads = 1;
+
+// For a whole warpgroup. It is true in the kMmaThreads that are to call the next two.
 __device__ inline bool issues_mmas(int warp) { return warp % 4 == 0 && elect(); }
 
 // sums = weights x, plus their old values if `add`. T is x's type, if it has 16 bits. The others

@@ -59,6 +59,7 @@ __device__ inline void load_cells(float (&a)[4], float (&b)[4], uint32_t address
   }
 }
 
+constexpr int kMmaThreads = 128;
 __device__ inline bool issues_mmas(int /*warp*/) { return true; }
 
 template <InputFormat kInput, typename T>
@@ -82,23 +83,23 @@ __device__ __noinline__ void tensor_mma(uint32_t sums, uint32_t weights, uint32_
   };
   tensor_core::Operand a{.scales = scales_of(weight_scales, row)};
   for (int i = 0; i < 8; ++i) a.words[i] = twin_memory::at(weights + address_of(row, i));
+  uint32_t word = 0;
 #pragma unroll 1
   for (int token = 0; token < tensor_core::tokens_of(instruction); ++token) {
-    tensor_core::Operand b{.scales = scales_of(x_scales, token)};
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t plain = 16 * x + 128 * token + 4 * i;
-      b.words[i] = load_shared<uint32_t>(plain ^ plain / 128 % 8 * 16);
+    // The lanes share out four tokens' words, since racecheck follows every read of each.
+    if (token % 4 == 0) {
+      const uint32_t plain = 16 * x + 128 * (token + threadIdx.x / 8) + threadIdx.x % 8 * 4;
+      word = load_shared<uint32_t>(plain ^ plain / 128 % 8 * 16);
     }
+    tensor_core::Operand b{.scales = scales_of(x_scales, token)};
+    for (int i = 0; i < 8; ++i) b.words[i] = __shfl_sync(~0U, word, token % 4 * 8 + i);
     uint32_t& sum = twin_memory::at(sums + address_of(row, token));
     sum =
         __float_as_uint(tensor_core::twin_dot<kInput>(add ? __uint_as_float(sum) : 0, a, b, value));
   }
 }
 
-__device__ inline void arrive_after_mmas(uint32_t barrier) {
-  sync_warpgroup(threadIdx.y / 4);
-  if (threadIdx.x == 0 && threadIdx.y % 4 == 0) arrive(barrier, 1);
-}
+__device__ inline void arrive_after_mmas(uint32_t barrier) { arrive(barrier, 1); }
 
 #endif
 

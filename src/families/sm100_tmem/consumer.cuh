@@ -10,7 +10,12 @@ namespace anyfp4::core::sm100_tmem {
 
 template <int kScaleBlock, int kIndex>
 struct ConfigOf {
-  static constexpr jobs::Design kDesign = design_of(kKernels[kIndex]);
+  // In a twin every lane reads x.
+  static constexpr jobs::Design kDesign = [] {
+    jobs::Design design = design_of(kKernels[kIndex]);
+    design.releasing_lanes = ceil_div(ptx::kMmaThreads, 4);
+    return design;
+  }();
   static constexpr int kBlock = kScaleBlock;
 
   struct Scratch {
@@ -47,7 +52,9 @@ class Consumer {
     typename Config::Scratch& scratch = shared.rest.scratch;
     if (thread < 32) ptx::allocate_tensor_memory(&scratch.tensor_memory);
     if (thread == 32) {
-      for (auto& own : scratch.barriers) Ring<2>(ptx::shared_address(own)).init(1, 1);
+      for (auto& own : scratch.barriers) {
+        Ring<2>(ptx::shared_address(own)).init(1, ptx::kMmaThreads);
+      }
       ptx::fence_async_proxy();
     }
     ptx::fence_tensor_memory_before();
@@ -125,9 +132,9 @@ class Consumer {
     ptx::sync_warpgroup(warp_ / 4);
   }
 
-  // The MMAs release the stage in the first warp's place.
+  // The MMAs release the stage in the place of any warp that issues them.
   __device__ __forceinline__ void issue(uint32_t instruction, bool add) const {
-    if (warp_ % 4 != 0 && ptx::elect()) ptx::arrive(ring_.empty(), 1);
+    if (32 * (warp_ % 4) >= ptx::kMmaThreads && ptx::elect()) ptx::arrive(ring_.empty(), 1);
     if (ptx::issues_mmas(warp_)) {
       ptx::fence_tensor_memory_after();
       ptx::fence_async_proxy();  // cp.async wrote x.
