@@ -1,5 +1,7 @@
 // Every way in which a wgmma kernel can share out a layer, whether or not the planner picks it.
 
+#include <bit>
+
 #include "device_test.h"
 #include "families/hopper_linear/kernels.h"
 
@@ -25,6 +27,7 @@ class HopperTest : public DeviceTest {
       Launch plain = plan.first;
       plain.k_blocks = 1;
       plain.narrow_blocks = 0;
+      plain.later_tiles = 0;
       for (const Launch& launch : arrange(plain)) {
         SCOPED_TRACE(
             fmt::format("{} parts of K, {} narrow", launch.k_blocks, launch.narrow_blocks));
@@ -90,6 +93,62 @@ TEST_P(HopperTest, SmallLayersInPairsOfBlocks) {
     });
     EXPECT_GE(paired, 2);
   }
+}
+
+// Rows are quantized alike wherever that happens, so the bits mustn't change.
+void expect_same_bits(const Layer& layer, const Trial& trial, Plan plan, int later_tiles) {
+  SCOPED_TRACE(fmt::format("{} later tiles", later_tiles));
+  const auto bits_with = [&](int tiles) {
+    plan.first.later_tiles = tiles;
+    trial.poison();
+    layer.run(trial.call(), plan);
+    std::vector<uint32_t> bits;
+    for (const float y : trial.output()) bits.push_back(std::bit_cast<uint32_t>(y));
+    return bits;
+  };
+  EXPECT_TRUE(bits_with(later_tiles) == bits_with(0));
+}
+
+TEST_P(HopperTest, SmallLayersThatQuantizeTheirLaterTiles) {
+  // The first row ends inside a group, and the second takes two batches of loads. With so few
+  // blocks the MMAs have to wait for the rows.
+  for (const auto& [shape, tokens, dtype] :
+       {std::tuple{sized(kFormats[0], 72, 1072), 530, Dtype::kBf16},
+        {sized(kFormats[2], 24, 4128), 261, Dtype::kFp16}}) {
+    LayerSpec spec = random().linear(shape, true);
+    spec.precision = Precision::kA8;
+    spec.parts[0].experts[0].input_scale_fp8 = 0.008F;  // It would clip some of the rows.
+    const Inputs inputs = random_inputs(random(), spec, tokens, 1, dtype);
+    Reference reference(spec, inputs);
+    const Layer layer(spec, backend());
+    Trial trial(layer, inputs);
+    for (const char* kernel : {"sm90_fp8_128x192", "sm90_fp8_128x256"}) {
+      trial.call().kernel = kernel;
+      Plan plan = layer.plan(trial.call());
+      plan.first.k_blocks = 1;
+      plan.first.later_tiles = ceil_div(tokens, plan.kernel().tokens) - 1;
+      layer.run(trial.call(), plan);
+      expect_match(reference, layer, trial);
+      expect_same_bits(layer, trial, plan, 1);
+    }
+  }
+}
+
+TEST_P(HopperTest, LaterTilesInPairsOfBlocksWithRowsOfAnySize) {
+  LayerSpec spec = random().linear(sized(kFormats[0], 8192, 2048), true);
+  spec.precision = Precision::kA8;
+  Inputs inputs = random_inputs(random(), spec, 4099, 1, Dtype::kBf16);
+  const std::array odd = {0.0F, 0x1p-130F, 0x1p100F, INFINITY, NAN};
+  for (size_t i = 0; i < odd.size(); ++i) {
+    const auto row = inputs.x.end() - static_cast<int64_t>(700 * i + 1) * spec.inputs();
+    std::fill_n(row, spec.inputs(), 0.0F);
+    row[static_cast<int64_t>(i)] = odd[i];
+  }
+  const Layer layer(spec, backend());
+  const Trial trial(layer, inputs);
+  const Plan plan = layer.plan(trial.call());
+  ASSERT_GT(plan.first.later_tiles, 0);
+  expect_same_bits(layer, trial, plan, plan.first.later_tiles);
 }
 
 TEST_P(HopperTest, AShortLastGroupOfTiles) {

@@ -212,6 +212,20 @@ TEST(Planner, HopperUsesFp8WhereItIsAllowedFasterAndHoldsTheScales) {
   expect("a16", "runs at 16 bits: a row's scales lie more than 2^11 apart");
 }
 
+TEST(Planner, HoppersGemmQuantizesLaterTilesOnlyWhereItCanKeepAhead) {
+  const auto later_tiles = [](Problem problem, Precision allowed = Precision::kA8) {
+    problem.precision = allowed;
+    return select_plan(problem, describe_gpu(90, ANYFP4_ALL_IMAGES)).first.later_tiles;
+  };
+  // Tiles have 256 tokens, and come in groups of four.
+  EXPECT_EQ(later_tiles(linear(8192, 2048, 2048)), 4);
+  EXPECT_EQ(later_tiles(linear(4096, 8192, 8192)), 24);  // The first wave reaches a second group.
+  EXPECT_EQ(later_tiles(linear(8192, 2048, 1024)), 0);
+  EXPECT_EQ(later_tiles(linear(2048, 4096, 8192)), 0);
+  EXPECT_EQ(later_tiles(linear(8192, 512, 8192)), 0);
+  EXPECT_EQ(later_tiles(linear(8192, 2048, 2048), Precision::kA16), 0);
+}
+
 TEST(Planner, AKernelIsRefusedOnEveryGpuThatItIsNotFor) {
   for (const int capability : kCapabilities) {
     for (const Kernel& kernel : all_kernels()) {

@@ -181,6 +181,22 @@ TEST_P(DeviceTest, F3MoreJobsThanFreeSms) {
   });
 }
 
+// Likewise where blocks wait for rows that others quantize.
+TEST_P(DeviceTest, F3LaterRowsWithMoreBlocksThanFreeSms) {
+  if (backend().device().image != "sm_90") GTEST_SKIP() << "needs an sm_90 GPU";
+  LayerSpec spec = random().linear(sized(kFormats[2], 8192, 2048));
+  spec.precision = Precision::kA8;
+  const Layer layer(spec, backend());
+  const Trial trial(layer, random_inputs(random(), spec, 3072, 1, Dtype::kBf16));
+  const Trial other(layer, random_inputs(random(), spec, 2048, 1, Dtype::kFp16));
+  ASSERT_GT(layer.plan(other.call()).first.later_tiles, 0);
+  const std::pair alone(run(layer, trial), run(layer, other));
+  trial.poison();
+  other.poison();
+  side_by_side(backend(), calling(layer, trial.call(), 100), calling(layer, other.call(), 150));
+  EXPECT_TRUE(std::pair(trial.output(), other.output()) == alone);
+}
+
 TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
   constexpr int kRounds = 100;
   // ReLU^2 returns n^2, which FP16 holds up to rounding.

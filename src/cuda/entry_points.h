@@ -22,9 +22,8 @@ const void* input_entry(Dtype dtype);
 // Takes a QuantizeStep. Blocks are (threads to a row, rows), at most kQuantizeThreads.
 constexpr int kQuantizeThreads = 512;
 constexpr int kQuantizeStaticBytes = 64;
-constexpr int kQuantizeGroupBytes = kFp8GroupColumns + 16;
 constexpr int quantize_shared_bytes(InputFormat format, int threads) {
-  return format == InputFormat::kFp8 ? threads / 4 * kQuantizeGroupBytes : 0;
+  return format == InputFormat::kFp8 ? threads / 32 * kFp8GroupsBytes : 0;
 }
 const void* quantize_entry(Dtype dtype, int block);
 const void* quantize_blocks_entry(Dtype dtype, InputFormat format);

@@ -2,7 +2,7 @@
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/stages/row_chunks.cuh"
+#include "cuda/stages/fp8_groups.cuh"
 #include "format/fp8.h"
 
 namespace anyfp4::core {
@@ -10,8 +10,7 @@ namespace {
 
 template <typename T, int kBlock>
 __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
-  // The reordering goes through here. Padding puts a warp's eight groups in different banks.
-  extern __shared__ __align__(16) uint8_t groups[][kQuantizeGroupBytes];
+  extern __shared__ __align__(16) uint8_t shared[][kFp8GroupsBytes];
   const int64_t row = row_to_quantize(step);
   if (row < 0) return;
   const T* x = static_cast<const T*>(step.x) + row * step.x_stride;
@@ -26,37 +25,24 @@ __device__ __forceinline__ void quantize_row(const QuantizeStep& step) {
   const float inverse = __frcp_rn(scale);
   if (threadIdx.x == 0) step.scales[row] = reported_fp8_scale(largest, scale);
 
-  const uint32_t lane = threadIdx.x % 32;
-  const uint32_t first_group = (threadIdx.y * blockDim.x + threadIdx.x - lane) / 4;
+  const Fp8Groups groups(shared[(threadIdx.y * blockDim.x + threadIdx.x) / 32]);
   // Backwards, since the last chunk is still in registers.
   for (; first >= 0; first -= stride) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const auto value = [&](int byte) {
-        return chunk[fp8_column(kBlock, i / 2, i % 2, byte)] * inverse;
-      };
-      *reinterpret_cast<uint32_t*>(
-          &groups[first_group + lane / 4][fp8_offset(lane % 4, i / 2, i % 2)]) =
-          ptx::round_to_fp8(value(0), value(1), value(2), value(3));
-    }
+    groups.round<kBlock>(chunk, inverse);
     if (first > 0) chunk.load(step, x, first - stride + own);
-    __syncwarp();
-#pragma unroll
-    for (uint32_t piece = lane; piece < lane + 64; piece += 32) {
-      const int column = first + own - lane * kChunkColumns + 16 * piece;
-      if (column >= row_bytes) break;
-      *reinterpret_cast<uint4*>(step.out + row * row_bytes + column) =
-          *reinterpret_cast<const uint4*>(&groups[first_group + piece / 8][piece % 8 * 16]);
-    }
-    __syncwarp();
+    groups.store(ptx::offset_by(step.out, row, row_bytes),
+                 first + threadIdx.x / 32 * groups.kColumns, row_bytes);
   }
+}
+
+__device__ inline uint32_t threads_in_grid() { return gridDim.x * blockDim.y * blockDim.x; }
+__device__ inline uint32_t thread_in_grid() {
+  return (blockIdx.x * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
 
 // The GEMM's blocks fill their SMs, so they can't send for their weights until these have left.
 __device__ inline void prefetch(const HeadStart& start) {
-  const uint32_t threads = blockDim.x * blockDim.y;
-  for (uint32_t i = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x;
-       i < start.runs * start.lines; i += gridDim.x * threads) {
+  for (uint32_t i = thread_in_grid(); i < start.runs * start.lines; i += threads_in_grid()) {
     ptx::prefetch_line(ptx::offset_by(start.weights, i / start.lines, start.stride) +
                        i % start.lines * 128);
   }
@@ -71,6 +57,9 @@ __global__ void __launch_bounds__(kQuantizeThreads, 3)
     prefetch(step.head_start);
   }
   if (!step.follows_sort) ptx::follow_previous_kernel();
+  for (int i = thread_in_grid(); i < step.zeros; i += threads_in_grid()) {
+    step.scales[step.rows + i] = 0;
+  }
   quantize_row<T, kBlock>(step);
   // The launch mustn't end before the sort. If all blocks waited, only their first wave would
   // overlap it.

@@ -139,6 +139,7 @@ struct QuantizeStep {
   // For a linear layer in FP8, whose GEMM reads nothing but weights before its wait. With one, that
   // GEMM may start before the kernel ahead of this step has ended.
   HeadStart head_start;
+  int zeros = 0;  // to write after the scales, for a GEMM that quantizes further rows itself
 
   // For a grouped GEMM, which neither gathers nor knows of router weights.
   bool grouped = false;

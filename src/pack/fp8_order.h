@@ -12,6 +12,9 @@ namespace anyfp4::core {
 
 constexpr int kFp8GroupColumns = 4 * kChunkColumns;
 
+// A warp puts eight groups in this order at a time. Padding keeps them in different banks.
+constexpr int kFp8GroupsBytes = 8 * (kFp8GroupColumns + 16);
+
 // Rows of every quantized format are padded with zeros to whole groups.
 constexpr int64_t quantized_row_bytes(InputFormat format, int64_t columns) {
   return round_up(columns, kFp8GroupColumns) / 8 * bits_of(format);

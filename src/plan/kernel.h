@@ -40,6 +40,7 @@ struct Launch {
   int k_warps = 1;
   int k_blocks = 1;       // that share out K
   int narrow_blocks = 0;  // the last blocks of rows, which leave some of their warps idle
+  int later_tiles = 0;    // the last tiles of tokens, which the GEMM quantizes for itself
   int shared_bytes = 0;
 
   constexpr int rows() const { return row_warps * kernel->strips * kStripRows; }

@@ -28,25 +28,40 @@ __device__ inline float larger_magnitude(uint32_t pair) {
 }
 
 template <typename T>
+__device__ inline uint32_t larger_magnitudes(uint32_t pair, const uint4& piece) {
+  const auto larger = [](uint32_t a, uint32_t b) { return larger_magnitudes<T>(a, b); };
+  return larger(pair, larger(larger(piece.x, piece.y), larger(piece.z, piece.w)));
+}
+
+// Magnitudes are ordered as their bits are.
+template <typename T>
+__device__ inline float largest_in_warp(uint32_t pair) {
+  return __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(larger_magnitude<T>(pair))));
+}
+
+template <typename T>
 struct alignas(16) ChunkOf {
   uint32_t pairs[kChunkColumns / 2];
 
   // Columns past the row's end, which is a multiple of 16, are zeros. Each load takes half a
-  // sector, so without L1 every sector is fetched twice. But beside a sort this comes before the
-  // wait that clears L1 of stale lines, and has to read L2.
-  __device__ void load(const QuantizeStep& step, const T* row, int first) {
-    const auto load_with = [&](auto read) {
+  // sector, so without L1 every sector is fetched twice.
+  template <bool kThroughL1 = true>
+  __device__ void load(const T* row, int first, int columns) {
 #pragma unroll
-      for (int i = 0; i < kChunkColumns / 8; ++i) {
-        const int column = first + 8 * i;
-        reinterpret_cast<uint4*>(pairs)[i] =
-            column < step.columns ? read(reinterpret_cast<const uint4*>(row + column)) : uint4{};
-      }
-    };
+    for (int i = 0; i < kChunkColumns / 8; ++i) {
+      const auto* from = reinterpret_cast<const uint4*>(row + first) + i;
+      reinterpret_cast<uint4*>(pairs)[i] = first + 8 * i >= columns ? uint4{}
+                                           : kThroughL1             ? *from
+                                                                    : __ldcg(from);
+    }
+  }
+
+  // Beside a sort this comes before the wait that clears L1 of stale lines, and has to read L2.
+  __device__ void load(const QuantizeStep& step, const T* row, int first) {
     if (step.follows_sort) {
-      load_with([](const uint4* from) { return __ldcg(from); });
+      load<false>(row, first, step.columns);
     } else {
-      load_with([](const uint4* from) { return *from; });
+      load(row, first, step.columns);
     }
   }
 

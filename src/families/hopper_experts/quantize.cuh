@@ -22,20 +22,16 @@ __device__ inline int pieces_to_a_batch(uint32_t row_bytes) {
 
 template <typename T, int kBatch>
 __device__ inline float largest_in_row(uint32_t row, uint32_t bytes, uint32_t zeros) {
-  const auto larger = [](uint32_t a, uint32_t b) { return larger_magnitudes<T>(a, b); };
   uint32_t pair = 0;
 #pragma unroll 1
   for (uint32_t first = 0; first < bytes; first += kBatch * kPieceBytes) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const uint32_t at = first + i * kPieceBytes + 16 * threadIdx.x;
-      const auto piece = ptx::load_shared<uint4>(at < bytes ? row + at : zeros);
-      pair = larger(pair, larger(larger(piece.x, piece.y), larger(piece.z, piece.w)));
+      pair = larger_magnitudes<T>(pair, ptx::load_shared<uint4>(at < bytes ? row + at : zeros));
     }
   }
-  const float own = larger_magnitude<T>(pair);
-  // Magnitudes are ordered as their bits are.
-  return __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(own)));
+  return largest_in_warp<T>(pair);
 }
 
 template <int kBlock>

@@ -107,6 +107,24 @@ int narrow_blocks(const Launch& launch, const WeightShape& shape, const Load& lo
   return static_cast<int>(std::max<int64_t>(blocks * warpgroups - needed, 0));
 }
 
+// All but the groups of the first wave, if the quantizing warps can keep ahead of the MMAs.
+int later_tiles(const Launch& launch, const WeightShape& shape, const Load& load,
+                const Device& device) {
+  // Beside busy tensor cores, with a margin: a warp's time for a row, and for each of its columns.
+  constexpr double kRowNs = 2900;
+  constexpr double kColumnNs = 0.63;
+  const Kernel& kernel = *launch.kernel;
+  const auto columns = static_cast<double>(shape.columns);
+  const double mmas_ns = static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) * columns /
+                         step_columns(kernel) * (kFp8Costs.mma + kFp8Costs.mma_power);
+  const bool keeps_ahead = kRowNs + kColumnNs * columns <= kQuantizingWarps * mmas_ns;
+  if (!can_quantize(kernel) || launch.k_blocks > 1 || !keeps_ahead) return 0;
+  const auto tiles = static_cast<int>(load.tiles);
+  const auto in_a_wave =
+      static_cast<int>(ceil_div(device.sm_count, row_blocks(launch, shape.rows)));
+  return std::max(tiles - round_up(in_a_wave, tiles_in_group(kernel, tiles, 1)), 0);
+}
+
 Launch arrange_gemm(const Kernel& kernel, const WeightShape& shape, const Load& load,
                     const Device& device) {
   const Launch plain{.kernel = &kernel,
@@ -130,6 +148,7 @@ Launch arrange_gemm(const Kernel& kernel, const WeightShape& shape, const Load& 
   }
   const int most = most_k_blocks(kernel, shape.columns);
   for (int k_blocks = 2; k_blocks <= most; k_blocks *= 2) consider(k_blocks, 0, 1);
+  best.later_tiles = later_tiles(best, shape, load, device);
   return best;
 }
 
@@ -172,8 +191,12 @@ class HopperLinearFamily final : public Family {
     return estimate_gemm_us(plan.first, problem.first, plan.load, device);
   }
 
-  size_t workspace_bytes(const Problem& problem, const Device&) const override {
-    return usual_workspace(problem).bytes;
+  size_t workspace_bytes(const Problem& problem, const Device& device) const override {
+    if (device.capability != 90 || problem.layout != Layout::kTiled || problem.is_moe()) return 0;
+    // Later tiles need an earlier one.
+    const WorkspaceNeeds needs{.quantizes = problem.precision != Precision::kA16,
+                               .counts_rows = problem.tokens > kLeastTokensToQuantize};
+    return WorkspaceLayout(problem, needs).bytes;
   }
 
   size_t used_workspace_bytes(const Plan& plan, const Problem& problem,

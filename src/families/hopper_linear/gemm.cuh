@@ -46,7 +46,7 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
     const int arrivals = team_index == 0 ? 1 + kTeams - task.warpgroups : 1;
     team.tile = own_share<kTokens>(params, task.tile);
     team.first_row = task.first_row + team_index * kWarpgroupRows;
-    const HeaderPart<kTokens, kKernel.is_fp8()> header(params, team);
+    const HeaderPart<kIndex> header(params, team);
     float sums[kTokens / 8][4] = {};
     if (kTurns == 1 || steps > 0) loop.multiply(steps, task.tile.count, arrivals, sums);
     if constexpr (kTurns > 1) {
@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
     gemm(const __grid_constant__ Params params) {
   static constexpr Kernel kKernel = kKernels[kIndex];
   constexpr WgmmaLayout kLayout(kKernel);
+  static_assert(kLayout.bytes <= most_shared_bytes(kKernel));
   constexpr int kWarpgroups = kKernel.warps() / 4;
   // The producers hold an address for every 16 tokens, and the consumers get what is left.
   constexpr int kProducerRegisters = blocks_to_an_sm(kKernel) > 1 ? 32
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
   if (is_paired<kIndex>(params)) ptx::sync_cluster();  // Each uses the other's barriers.
 
   if (warp >= kKernel.warps()) {
-    // Unless x is ragged, the last two producer warps have nothing else to do.
+    // Unless x is ragged, the last two producer warps have time for this.
     if (thread == 32 * kKernel.warps() + 64) {
       if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
       if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
@@ -123,6 +124,13 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
     ptx::give_up_registers<kProducerRegisters>();
     if (warp == kKernel.warps() + 3) fetch_params<kMapsBytes>(params);
     Producer<kBlock, kIndex>(params, ptx::shared_address(shared)).run(warp - kKernel.warps());
+    if constexpr (can_quantize(kKernel)) {
+      const int spare = warp - (kKernel.warps() + 4 - kQuantizingWarps);
+      if (spare >= 0 && params.later.first < params.tokens) {
+        quantize_later_rows<T, kBlock>(
+            params, Fp8Groups(shared + kLayout.groups + spare * kFp8GroupsBytes));
+      }
+    }
   } else {
     if constexpr (kKernel.is_fp8()) {
       // The first loads needn't wait for this.

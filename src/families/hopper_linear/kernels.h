@@ -5,6 +5,7 @@
 
 #include "cuda/occupancy.h"
 #include "cuda/tiles.h"
+#include "pack/fp8_order.h"
 
 namespace anyfp4::core::hopper_linear {
 
@@ -45,9 +46,17 @@ constexpr int most_shared_bytes(const Kernel& kernel) {
          kReservedSharedBytes;
 }
 
+// See later_rows.cuh. Layers with enough tokens for that have these tiles.
+constexpr int kLeastTokensToQuantize = 192;
+constexpr bool can_quantize(const Kernel& kernel) {
+  return kernel.is_fp8() && kernel.tokens >= kLeastTokensToQuantize;
+}
+constexpr int kQuantizingWarps = 2;
+
 // A block's shared memory: each warpgroup's header and output, the stages of x, those of the
-// weights, the table of FP8 weights and the barriers. The epilogue overlaps the next tile's loads,
-// so it can't reuse a stage. What is swizzled starts at a multiple of 1024 bytes.
+// weights, the table of FP8 weights, the barriers and the quantizing warps' groups. The epilogue
+// overlaps the next tile's loads, so it can't reuse a stage. What is swizzled starts at a multiple
+// of 1024 bytes.
 struct WgmmaLayout {
   static constexpr int kMostStages = 12;
   static constexpr int kBoxTokens = 64;
@@ -75,7 +84,8 @@ struct WgmmaLayout {
         weights(inputs + stages * input_bytes),
         table(weights + stages * weight_bytes),
         barriers(table + kFp8TableBytes),
-        bytes(barriers + kBarrierBytes) {}
+        groups(barriers + kBarrierBytes),
+        bytes(groups + (can_quantize(kernel) ? kQuantizingWarps * kFp8GroupsBytes : 0)) {}
 
   int stage_steps;  // two where that leaves each warpgroup enough stages
   int stage_tiles;  // of 64 columns
@@ -91,6 +101,7 @@ struct WgmmaLayout {
   int weights;
   int table;
   int barriers;
+  int groups;
   int bytes;
 };
 

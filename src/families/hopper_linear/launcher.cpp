@@ -12,7 +12,7 @@ const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) 
   return (weights.geometry.block == 16 ? entry<16> : entry<32>)(kernel.row, dtype);
 }
 
-Params params_of(const Launch& launch, const GemmStep& step, int sm_count) {
+Params params_of(const Launch& launch, const GemmStep& step, const LaterRows& later, int sm_count) {
   const Kernel& kernel = *launch.kernel;
   const WgmmaLayout layout(kernel);
   const int64_t blocks = row_blocks(launch, step.rows());
@@ -38,7 +38,8 @@ Params params_of(const Launch& launch, const GemmStep& step, int sm_count) {
                 .activates = step.activates,
                 .gemm = step,
                 .activation = step.activation,
-                .x_scales = step.x_scales};
+                .x_scales = step.x_scales,
+                .later = later};
 
   map_weights(params.weights, step.weights, 1, launch.rows(), 64 * layout.stage_tiles);
   const auto map_x = [&](CUtensorMap& map, int tile_tokens) {
@@ -70,6 +71,23 @@ HeadStart head_start_of(const Launch& launch, const Packed& weights) {
           static_cast<uint32_t>(std::min(bytes / runs, stride) / 128)};
 }
 
+// Cuts the pass short by the tiles that the GEMM quantizes for itself.
+LaterRows leave_later_rows(const Launch& launch, QuantizeStep& pass) {
+  if (launch.later_tiles > 0) {
+    const int tile_tokens = launch.kernel->tokens;
+    const int first = (ceil_div(pass.rows, tile_tokens) - launch.later_tiles) * tile_tokens;
+    pass.zeros = pass.rows - first + 1;  // One is the count of tickets.
+    pass.rows = first;
+  }
+  return {.first = pass.rows,
+          .static_scale = pass.static_scale,
+          .static_inverse = 1 / pass.static_scale,
+          .x = pass.x,
+          .x_stride = pass.x_stride,
+          .out = pass.out,
+          .scales = pass.scales};
+}
+
 class HopperLinearLauncher final : public Launcher {
  public:
   void prepare(const Kernel& kernel, const Packed& weights, Dtype dtype,
@@ -85,16 +103,18 @@ class HopperLinearLauncher final : public Launcher {
     Sequence steps(work, plan, layout);
     const Stream stream(*work.backend, work.queue);
     stream.start(steps);
+    LaterRows later{};
     if (kernel.quantizes()) {
       QuantizeStep quantize = quantize_for(steps.first, kernel.input, work, layout);
       // With more tokens, quantizing itself keeps memory busy.
       if (quantize.rows <= 256) quantize.head_start = head_start_of(launch, steps.first.weights);
+      later = leave_later_rows(launch, quantize);
       stream.quantize(quantize);
     }
 
     stream.bind_context();
     const int sm_count = work.backend->device().sm_count;
-    const Params params = params_of(launch, steps.first, sm_count);
+    const Params params = params_of(launch, steps.first, later, sm_count);
     const int64_t tiles = row_blocks(launch, steps.first.rows()) * params.tiles;
     // Parts of K are added up where the next tile's loads would go, so there is no next tile.
     const int64_t blocks = launch.k_blocks * launch.k_warps > 1

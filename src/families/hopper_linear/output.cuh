@@ -7,13 +7,17 @@
 #include "cuda/stages/epilogue.cuh"
 #include "cuda/stages/input_pipe.cuh"
 #include "cuda/stages/operands.cuh"
+#include "families/hopper_linear/later_rows.cuh"
 #include "families/hopper_linear/pipeline.cuh"
 
 namespace anyfp4::core::hopper_linear {
 
 // A thread's part of its team's header. It is loaded before the main loop and stored after it.
-template <int kTokens, bool kFp8>
+template <int kIndex>
 class HeaderPart {
+  static constexpr int kTokens = kKernels[kIndex].tokens;
+  static constexpr bool kFp8 = kKernels[kIndex].is_fp8();
+  static constexpr bool kQuantizes = can_quantize(kKernels[kIndex]);
   static constexpr int kScales = ceil_div(kTokens, 128);
 
  public:
@@ -28,21 +32,22 @@ class HeaderPart {
     }
     ptx::follow_previous_kernel();
 #pragma unroll
-    for (int i = 0; i < kScales && kFp8; ++i) {
-      const int token = min(team.thread + 128 * i, team.tile.count - 1);
-      x_scales_[i] = params.x_scales[team.tile.first + token];
-    }
+    for (int i = 0; i < kScales && kFp8; ++i) x_scales_[i] = load_scale(params, team, i);
   }
 
   // Returns the factors of the tokens' sums. In FP8 they take the place of the slots.
-  __device__ auto store(const Team& team, ScaleCode code) const {
+  __device__ auto store(const Params& params, const Team& team) const {
+    const ScaleCode code = params.gemm.weights.scale_code;
     team.row_scales[team.thread] = value_;  // The biases follow the scales.
     if constexpr (kFp8) {
       auto* factors = reinterpret_cast<float*>(team.slots);
 #pragma unroll
       for (int i = 0; i < kScales; ++i) {
         const int token = team.thread + 128 * i;
-        if (token < kTokens) factors[token] = x_scales_[i] * fp8_sums_factor(code);
+        float scale = x_scales_[i];
+        // A row that was late has come through the ring since.
+        if (kQuantizes && !is_a_scale(scale)) scale = load_scale(params, team, i);
+        if (token < kTokens) factors[token] = scale * fp8_sums_factor(code);
       }
       return static_cast<const float*>(__builtin_assume_aligned(factors, 16));
     } else {
@@ -51,6 +56,12 @@ class HeaderPart {
   }
 
  private:
+  __device__ static float load_scale(const Params& params, const Team& team, int i) {
+    const int token = min(team.thread + 128 * i, team.tile.count - 1);
+    const float* scale = params.x_scales + team.tile.first + token;
+    return kQuantizes ? ptx::load_relaxed(scale) : *scale;
+  }
+
   float value_ = 0;
   float x_scales_[kScales];
 };
@@ -170,13 +181,14 @@ __device__ inline void store_rows(const Params& params, const Team& team, const 
   }
 }
 
-template <typename T, int kSlice, int kBoxes, int kTokens, bool kFp8>
+template <typename T, int kSlice, int kBoxes, int kIndex, int kEights>
 __device__ inline void finish_tile(const Params& params, const Team& team, int warpgroup,
-                                   const HeaderPart<kTokens, kFp8>& header,
-                                   const float (&sums)[kTokens / 8][4]) {
+                                   const HeaderPart<kIndex>& header,
+                                   const float (&sums)[kEights][4]) {
+  constexpr int kTokens = 8 * kEights;
   if (stores_by_tma(kTokens) && team.thread == 0) ptx::wait_for_stores();
   ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
-  const auto factors = header.store(team, params.gemm.weights.scale_code);
+  const auto factors = header.store(params, team);
   if (params.in_boxes) {
     ptx::sync_warpgroup(warpgroup);
     if (params.activates) {

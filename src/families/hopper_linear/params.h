@@ -8,6 +8,17 @@
 
 namespace anyfp4::core::hopper_linear {
 
+// The rows of x that the GEMM quantizes for itself.
+struct LaterRows {
+  int first;  // the count of tokens, if there are none
+  float static_scale;
+  float static_inverse;
+  const void* x;
+  int64_t x_stride;
+  uint8_t* out;
+  float* scales;  // The count of tickets follows the last.
+};
+
 // The blocks take the work in turn, in the order of BlockParams.
 struct Params {
   CUtensorMap weights;  // a box is a stage
@@ -36,6 +47,7 @@ struct Params {
   alignas(64) Gemm gemm;
   Activation activation;
   const float* x_scales;  // in FP8, one for each token
+  LaterRows later;
 };
 
 constexpr int kMapsBytes = 4 * sizeof(CUtensorMap);

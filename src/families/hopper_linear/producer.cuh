@@ -13,6 +13,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "families/hopper_linear/later_rows.cuh"
 #include "families/hopper_linear/pipeline.cuh"
 
 namespace anyfp4::core::hopper_linear {
@@ -81,6 +82,7 @@ class Producer {
     const CUtensorMap* map = &params_.x[tile.count < kKernel.tokens];
     const uint32_t bytes = kSteps * step_bytes(tile.count);
     ptx::follow_previous_kernel();  // Only now, since finding the tile takes divisions.
+    if constexpr (can_quantize(kKernel)) wait_for_rows<kKernel.tokens>(params_, tile);
     if (is_paired<kIndex>(params_) && tile.count == kKernel.tokens) {
       // The partner's half may come before this block has announced it, which a barrier allows.
       const uint32_t own = blockIdx.x % 2 * (kKernel.tokens / 2);
