@@ -156,8 +156,8 @@ format: $(VENV)/ready
 	clang-format -i $(SOURCES)
 	$(BIN)/ruff format
 
-# These two need an H100, and -j runs their parts side by side. Between them the twins have 188, 48
-# and 20 SMs. The tests left out, of memory use and of faulty kernels, are the same for every GPU.
+# These two need an H100. Between them the twins have 188, 48 and 20 SMs.
+# The tests left out, of memory use and of faulty kernels, are the same for every GPU.
 TWINS ?= sm_120 sm_121 sm_120,20 sm_100 sm_110 sm_89
 test-twins: $(TWINS:%=test-as-%)
 test-as-%: test-build

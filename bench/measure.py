@@ -2,6 +2,7 @@
 
 import csv
 import statistics
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -37,6 +38,11 @@ def check(
         "passed": bool((error <= tolerance).all()),
         "rms_error": round(float(error.norm() / size), 4),
     }
+
+
+def rest_before(tokens: int) -> None:
+    """So that no library starts on a card that the one before it left at its power limit."""
+    time.sleep(0.1 if tokens >= 1024 else 0)
 
 
 def median_us(calls: Sequence[Call]) -> float:

@@ -1,14 +1,13 @@
 """Checks and times MoE layers of anyfp4, Humming and torch._grouped_mm in one run; writes a CSV."""
 
 import argparse
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import moe_contestants
 import torch
-from measure import check, median_us, record
+from measure import check, median_us, record, rest_before
 from moe_contestants import Experts
 from weights import MOE_CASES
 
@@ -16,8 +15,6 @@ BATCHES = (1, 16, 128, 1024, 8192)
 
 # An activation of degree two doubles the first GEMM's relative error, and the second adds its own.
 GAIN = 3
-# So that no library starts on a card that the one before it left at its power limit.
-REST_SECONDS = 0.1
 
 
 def time_case(case: str, format: str, batches: Sequence[int]) -> Iterator[dict[str, Any]]:
@@ -41,7 +38,7 @@ def time_case(case: str, format: str, batches: Sequence[int]) -> Iterator[dict[s
         for entrant in entrants:
             bound = [entrant.bind(x, routing, weights, out) for routing in routings]
             result = check(bound[0], out, expected, entrant.precision, GAIN)
-            time.sleep(REST_SECONDS if tokens >= 1024 else 0)
+            rest_before(tokens)
             yield {
                 "case": case,
                 "format": format,

@@ -7,7 +7,7 @@ from typing import Any
 
 import contestants
 import torch
-from measure import after_norm_us, check, median_us, record
+from measure import after_norm_us, check, median_us, record, rest_before
 from weights import Weights
 
 SHAPES = ("4096x4096", "6144x4096", "24576x4096", "4096x12288", "57344x8192")
@@ -29,13 +29,15 @@ def time_shape(shape: str, format: str, batches: Sequence[int]) -> Iterator[dict
         for entrant in entrants:
             calls = entrant.bind(x, out)
             calls *= int(-(-wanted // len(calls)))
+            result = check(calls[0], out, expected, entrant.precision)
+            rest_before(tokens)
             yield {
                 "case": shape,
                 "format": format,
                 "precision": entrant.precision,
                 "tokens": tokens,
                 "library": entrant.name,
-                **check(calls[0], out, expected, entrant.precision),
+                **result,
                 "us": round(median_us(calls), 2),
                 "after_norm_us": (
                     round(after_norm_us(calls, x), 2) if tokens <= MOST_AFTER_NORM else ""
