@@ -50,7 +50,7 @@ def safetensors_seeds():
 
 
 def config_seeds():
-    source = (ROOT / "src/checkpoint/architectures.cpp").read_text()
+    source = (ROOT / "src/model/architectures.cpp").read_text()
     types = re.findall(r'\{"(\w+)", &Model::', source)
     sizes = dict.fromkeys(re.findall(r'size\("(\w+)"\)', source), 64)
     sizes |= {"num_hidden_layers": 4, "hybrid_override_pattern": "M*E-"}
@@ -80,7 +80,8 @@ for number, files in enumerate(globals()[f"{reader}_seeds"]()):
     (corpus / f"seed-{number}").write_text("\n---\n".join(texts))
 
 # The readers' own strings are the keys and values worth trying.
-sources = "".join(path.read_text() for path in (ROOT / "src/checkpoint").glob("*.cpp"))
+readers = [*ROOT.glob("src/checkpoint/*.cpp"), *ROOT.glob("src/model/*.cpp")]
+sources = "".join(path.read_text() for path in readers)
 words = {
     *re.findall(r'"[\w.:-]{2,40}"', sources),
     *(f'"{2**bits}"' for bits in (24, 31, 32, 62, 63)),
