@@ -11,6 +11,11 @@ __device__ inline float inverse_of_power(float power_of_two) {
   return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
 }
 
+// Of a row's FP8 scale, which is a power of two unless it is the static one.
+__device__ inline float inverse_of_fp8_scale(float scale, float fixed, float fixed_inverse) {
+  return scale == fixed ? fixed_inverse : inverse_of_power(scale);
+}
+
 // In each half, with any sign. A NaN counts as the largest. Written in C it takes two instructions.
 template <typename T>
 __device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {

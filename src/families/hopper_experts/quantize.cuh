@@ -75,9 +75,7 @@ class Fp8Rows {
                                    uint32_t zeros) {
     const float largest = largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
     const float scale = fp8_scale(largest, step.static_scale);
-    // Any other scale is a power of two.
-    const float inverse =
-        scale == step.static_scale ? step.static_inverse : inverse_of_power(scale);
+    const float inverse = inverse_of_fp8_scale(scale, step.static_scale, step.static_inverse);
     const uint32_t lane = threadIdx.x;
     if (lane == 0) step.scales[index] = reported_fp8_scale(largest, scale);
 

@@ -64,9 +64,7 @@ __device__ __forceinline__ void quantize_later_rows(const Params& params, Fp8Gro
     if (next < params.tokens && ptx::elect()) ptx::prefetch_bytes(x_of(next), 2 * columns);
 
     const float scale = fp8_scale(largest, later.static_scale);
-    // Any other scale is a power of two.
-    const float inverse =
-        scale == later.static_scale ? later.static_inverse : inverse_of_power(scale);
+    const float inverse = inverse_of_fp8_scale(scale, later.static_scale, later.static_inverse);
     uint8_t* const out = ptx::offset_by(later.out, row, row_bytes);
 #pragma unroll 1
     for (int first = 0; first < columns;) {

@@ -181,11 +181,11 @@ __device__ inline void store_rows(const Params& params, const Team& team, const 
   }
 }
 
-template <typename T, int kSlice, int kBoxes, int kIndex, int kEights>
+template <typename T, int kSlice, int kBoxes, int kIndex>
 __device__ inline void finish_tile(const Params& params, const Team& team, int warpgroup,
                                    const HeaderPart<kIndex>& header,
-                                   const float (&sums)[kEights][4]) {
-  constexpr int kTokens = 8 * kEights;
+                                   const float (&sums)[kKernels[kIndex].tokens / 8][4]) {
+  constexpr int kTokens = kKernels[kIndex].tokens;
   if (stores_by_tma(kTokens) && team.thread == 0) ptx::wait_for_stores();
   ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
   const auto factors = header.store(params, team);
