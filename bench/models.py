@@ -7,7 +7,6 @@ constant, so it is attention, norms, routers and the head.
 
 import argparse
 import gc
-import json
 import subprocess
 import sys
 import tempfile
@@ -20,70 +19,21 @@ from unittest.mock import patch
 
 import anyfp4
 import torch
-from safetensors.torch import save_file
+from random_models import MODELS, config_of, write_checkpoint
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.nn import functional
 from transformers import (
     AttentionInterface,
-    AutoConfig,
     AutoModelForCausalLM,
     PreTrainedTokenizerFast,
     StaticCache,
 )
 
-COMMON = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "dtype": "bfloat16"}
-# fmt: off
-MODELS: dict[str, dict[str, Any]] = {
-    "Qwen3-8B": {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096,
-                 "num_key_value_heads": 8, "intermediate_size": 12288},
-    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048,
-                      "num_key_value_heads": 4, "moe_intermediate_size": 768, "num_experts": 128,
-                      "num_experts_per_tok": 8, "norm_topk_prob": True},
-}
-# fmt: on
+NAMES = ("Qwen3-8B", "Qwen3-30B-A3B")
 CONTEXT = 128
 PREFILL = 4096
-
-
-def random_nvfp4(module: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
-    """Its weights are near 0.02, as those of a new model are."""
-    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device="cuda")
-    scales = torch.randint(0x30, 0x40, (rows, columns // 16), dtype=torch.uint8, device="cuda")
-    return {
-        f"{module}.weight": codes.cpu(),
-        f"{module}.weight_scale": scales.view(torch.float8_e4m3fn).cpu(),
-        f"{module}.weight_scale_2": torch.tensor(0.006),
-    }
-
-
-def random_tensors(name: str, shape: torch.Size) -> Iterator[dict[str, torch.Tensor]]:
-    module, _, last = name.rpartition(".")
-    if len(shape) == 3:
-        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
-        for expert in range(shape[0]):
-            for part in parts:
-                yield random_nvfp4(f"{module}.{expert}.{part}", shape[1] // len(parts), shape[2])
-    elif module.endswith("_proj"):
-        yield random_nvfp4(module, *shape)
-    else:
-        values = torch.randn(shape, dtype=torch.bfloat16, device="cuda") / 50
-        yield {name: (values + (len(shape) == 1)).cpu()}
-
-
-def write_checkpoint(config: Any, folder: Path) -> None:
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
-    shard_of: dict[str, str] = {}
-    for number, (name, values) in enumerate(skeleton.named_parameters()):
-        tensors = {k: v for own in random_tensors(name, values.shape) for k, v in own.items()}
-        save_file(tensors, folder / f"{number}.safetensors")
-        shard_of |= dict.fromkeys(tensors, f"{number}.safetensors")
-    index = {"metadata": {}, "weight_map": shard_of}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    declared = {"quantization_config": {"quant_algo": "W4A16_NVFP4", "ignore": ["lm_head"]}}
-    (folder / "config.json").write_text(json.dumps(config.to_dict() | declared))
 
 
 def graph_ms(call: Callable[[], object], before: Callable[[], object]) -> float:
@@ -192,7 +142,7 @@ def bytes_in_use() -> int:
 
 
 def time_model(name: str) -> None:
-    config = AutoConfig.for_model(**COMMON, **MODELS[name])
+    config = config_of(name)
     batches = [1] if "num_experts" in MODELS[name] else [1, PREFILL]
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(config, Path(folder))
@@ -221,7 +171,7 @@ def time_model(name: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", default=list(MODELS), choices=list(MODELS))
+    parser.add_argument("--model", nargs="+", default=NAMES, choices=NAMES)
     names = parser.parse_args().model
     print(torch.cuda.get_device_name())
     for model_name in names:

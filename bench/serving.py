@@ -3,7 +3,8 @@
     python bench/serving.py MODEL [--options '{"tensor_parallel_size": 2}']
 
 Each engine has a process and an empty compile cache of its own, so its start is a cold one. Prompts
-are random tokens. A decode step's time is the difference between a long answer and a short one.
+are random tokens, and answers greedy. A decode step's time is the difference between a long answer
+and a short one.
 """
 
 import argparse
@@ -16,13 +17,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 ENGINES: dict[str, dict[str, str]] = {"stock": {}, "anyfp4": {"quantization": "anyfp4"}}
 PROMPT, SHORT = 32, 4
+KV_CACHE = "KV cache, thousands of tokens"
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, float]:
-    from vllm import LLM, SamplingParams
+def start_engine(arguments: argparse.Namespace) -> tuple[Any, dict[str, float]]:
+    from vllm import LLM
 
     longest = max(arguments.prefill + 1, PROMPT + SHORT + arguments.steps)
     options = {
@@ -35,10 +38,17 @@ def measure(arguments: argparse.Namespace) -> dict[str, float]:
     start = time.perf_counter()
     llm = LLM(arguments.model, **options | arguments.options | ENGINES[arguments.engine])
     figures = {"Cold start, s": time.perf_counter() - start}
+    cache = llm.llm_engine.vllm_config.cache_config
+    return llm, figures | {KV_CACHE: cache.num_gpu_blocks * cache.block_size / 1e3}
+
+
+def time_steps(llm: Any, arguments: argparse.Namespace) -> dict[str, float]:
+    from vllm import SamplingParams
+
     words, chance = range(llm.model_config.get_vocab_size()), random.Random(0)
 
     def ms(batch: int, prompt: int, answer: int) -> float:
-        asked = SamplingParams(max_tokens=answer, ignore_eos=True, detokenize=False)
+        asked = SamplingParams(max_tokens=answer, temperature=0, ignore_eos=True, detokenize=False)
         times = []
         for _ in range(1 + arguments.repeats):  # The first warms up.
             prompts = [{"prompt_token_ids": chance.choices(words, k=prompt)} for _ in range(batch)]
@@ -47,6 +57,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, float]:
             times.append(1e3 * (time.perf_counter() - start))
         return statistics.median(times[1:])
 
+    figures = {}
     for batch in arguments.batches:
         longer = ms(batch, PROMPT, SHORT + arguments.steps) - ms(batch, PROMPT, SHORT)
         figures[f"Decode step at batch {batch}, ms"] = longer / arguments.steps
@@ -72,9 +83,8 @@ def print_table(results: dict[str, dict[str, float]]) -> None:
     for name in results["stock"] | results["anyfp4"]:
         stock, ours = (results[engine].get(name) for engine in ENGINES)
         cells = ["failed" if own is None else f"{own:.2f}" for own in (stock, ours)]
-        print(
-            "|", " | ".join([name, *cells, f"{stock / ours:.2f}x" if stock and ours else ""]), "|"
-        )
+        speed = f"{stock / ours:.2f}x" if stock and ours and name != KV_CACHE else ""
+        print("|", " | ".join([name, *cells, speed]), "|")
 
 
 def main() -> int:
@@ -89,7 +99,8 @@ def main() -> int:
     parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.engine:
-        arguments.result.write_text(json.dumps(measure(arguments)))
+        llm, figures = start_engine(arguments)
+        arguments.result.write_text(json.dumps(time_steps(llm, arguments) | figures))
         return 0
     results = {engine: in_its_own_process(engine) for engine in ENGINES}
     print_table(results)
