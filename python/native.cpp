@@ -32,9 +32,11 @@ using WeightFields = std::tuple<std::string, int64_t, int64_t, int64_t, int32_t,
 using OptionFields = std::tuple<Text, Text, Text, size_t, bool, bool>;
 using MoeFields = std::tuple<std::string, float, float, float, float, float, bool>;
 using RowFields = std::tuple<Address, int64_t>;
-using RouteFields =
-    std::tuple<std::string, int64_t, int32_t, int32_t, Address, int64_t, int32_t, std::string, bool,
-               float, Address, Address, Address, int32_t, int32_t, Address, Address, Address>;
+using RouteFields = std::tuple<std::string, int64_t, int32_t, int32_t, Address, int64_t, int32_t,
+                               std::string, bool, float, Address, Address, Address, int32_t,
+                               int32_t, Address, Address, Address, Address>;
+using LogitsFields = std::tuple<std::string, int64_t, int32_t, int32_t, Address, int64_t, Address,
+                                Address, Address, int32_t, int32_t, Address>;
 using RoutingFields = std::tuple<int64_t, Address, int32_t, Address, int32_t, Address, int64_t,
                                  Address, int32_t, Address, Address, std::optional<RouteFields>>;
 using MlpFields = std::tuple<std::optional<WeightFields>, WeightFields, WeightFields>;
@@ -97,7 +99,7 @@ struct Mlp {
 
 RouteCall to_route_call(const RouteFields& fields) {
   const auto& [device, tokens, experts, top_k, logits, stride, dtype, scoring, normalize, scale,
-               logit_bias, correction_bias, expert_scale, groups, top_groups, ids, weights,
+               logit_bias, correction_bias, expert_scale, groups, top_groups, padding, ids, weights,
                stream] = fields;
   RouteCall call;
   call.device = device.c_str();
@@ -115,10 +117,30 @@ RouteCall to_route_call(const RouteFields& fields) {
   call.expert_scale = at<float>(expert_scale);
   call.groups = groups;
   call.top_groups = top_groups;
+  call.padding = at<uint8_t>(padding);
   call.expert_ids = at<int32_t>(ids);
   call.expert_weights = at<float>(weights);
   call.stream = at(stream);
   return call;
+}
+
+void find_logits(const LogitsFields& fields) {
+  const auto& [device, tokens, experts, inputs, x, stride, weight, bias, logits, dtype,
+               logits_dtype, stream] = fields;
+  LogitsCall call;
+  call.device = device.c_str();
+  call.tokens = tokens;
+  call.experts = experts;
+  call.inputs = inputs;
+  call.x = at(x);
+  call.x_stride = stride;
+  call.weight = at(weight);
+  call.bias = at(bias);
+  call.logits = at(logits);
+  call.dtype = dtype;
+  call.logits_dtype = logits_dtype;
+  call.stream = at(stream);
+  router_logits(call);
 }
 
 // Calls `make` with the options, and without the GIL. `allocate` is None, or a function of a
@@ -380,6 +402,7 @@ void bind(nb::module_& module) {
   module.def("linear", make_linear, any, any, allocate);
   module.def("activated", make_activated, nb::arg().none(), any, any, any, allocate);
   module.def("moe", make_moe, any, nb::arg().none(), any, any, allocate);
+  module.def("router_logits", find_logits, unlocked);
   module.def(
       "route", [](const RouteFields& fields) { route(to_route_call(fields)); }, unlocked);
   module.def("describe_declaration", describe_declaration);

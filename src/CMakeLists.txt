@@ -28,6 +28,7 @@ add_library(anyfp4_core STATIC
   layer/in_place.cpp
   layer/launcher.cpp
   layer/layer.cpp
+  layer/logits.cpp
   layer/router.cpp
   layer/sequence.cpp
   layer/storage.cpp

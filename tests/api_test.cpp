@@ -84,6 +84,30 @@ TEST_F(ApiTest, RunsAndDescribesAnMoeLayer) {
   EXPECT_THAT(layer.plan(call), HasSubstr(R"("kernel":"cpu_simd")"));
 }
 
+TEST_F(ApiTest, FindsARoutersLogits) {
+  const std::array<float, 8> x = {1, 2, 3, 4, 5, 6, 7, 8};
+  std::array<float, 16> weight = {1, 0, 0, 0, 0, 0, 0, -1, 0, 0, 2};
+  std::array<float, 2> logits{};
+  LogitsCall call;
+  call.device = "cpu";
+  call.tokens = 1;
+  call.experts = 2;
+  call.inputs = 8;
+  call.x = x.data();
+  call.weight = weight.data();
+  call.logits = logits.data();
+  call.dtype = call.logits_dtype = ANYFP4_FP32;
+  router_logits(call);
+  EXPECT_THAT(logits, testing::ElementsAre(-7, 6));
+
+  call.logits = &weight.back();
+  expect_refusal([&] { router_logits(call); }, "logits must not overlap");
+  call.x_stride = 7;
+  expect_refusal([&] { router_logits(call); }, "x_stride is 7");
+  call.logits_dtype = ANYFP4_BF16;
+  expect_refusal([&] { router_logits(call); }, "FP32 or have the dtype of x");
+}
+
 TEST_F(ApiTest, RoutesWithTheDefaults) {
   const std::array<float, 4> logits = {0, std::log(3.0F), -1, 0};
   std::array<int32_t, 2> ids{};
@@ -100,6 +124,12 @@ TEST_F(ApiTest, RoutesWithTheDefaults) {
   route(call);
   EXPECT_THAT(ids, testing::ElementsAre(1, 0));
   EXPECT_THAT(weights, testing::ElementsAre(testing::FloatEq(0.75), testing::FloatEq(0.25)));
+
+  const uint8_t mark = 1;
+  call.padding = &mark;
+  route(call);
+  EXPECT_THAT(ids, Each(-1));
+  EXPECT_THAT(weights, Each(0));
 
   call.expert_weights = reinterpret_cast<float*>(ids.data());
   expect_refusal([&] { route(call); }, "must not overlap");

@@ -142,8 +142,13 @@ TEST_P(DeviceTest, WhatCannotBeFusedSaysWhy) {
 TEST_P(DeviceTest, SmallLayersFromLogitsGiveTheSameBits) {
   LayerSpec spec = random().moe(sized(kFormats[0], 32, 64), 40, ActivationKind::kSwiglu);
   random().add_shared(spec, 32);
-  for (const int64_t tokens : {1, 3}) {
-    const RouteStep options{.dtype = Dtype::kBf16, .tokens = tokens, .experts = 40, .top_k = 3};
+  const Memory marks = upload_bytes<uint8_t>(backend(), std::array<uint8_t, 3>{1, 0, 2});
+  for (const auto& [tokens, padded] : {std::pair{int64_t{1}, false}, {1, true}, {3, true}}) {
+    const RouteStep options{.dtype = Dtype::kBf16,
+                            .tokens = tokens,
+                            .experts = 40,
+                            .top_k = 3,
+                            .padding = padded ? marks.get() : nullptr};
     const std::vector<float> logits = random().gaussian(tokens * 40, Dtype::kBf16);
     const Router apart(backend(), options, logits);
     route(apart.step, backend(), {});
@@ -154,7 +159,7 @@ TEST_P(DeviceTest, SmallLayersFromLogitsGiveTheSameBits) {
       call.routing.weights = apart.step.weights;
       const std::vector<float> expected = run(layer, trial);
       trial.poison();
-      backend().fill(fused.ids.get(), 0xFF, tokens * 3 * 4);
+      backend().fill(fused.ids.get(), 0x7F, tokens * 3 * 4);
       backend().fill(fused.weights.get(), 0xFF, tokens * 3 * 4);
       call.route = fused.step;
       call.routing.ids = fused.step.ids;

@@ -120,6 +120,7 @@ TEST(Misuse, EveryPointerMayBeNull) {
   refused(anyfp4_layer_run(layer.handle(), nullptr), "call");
   refused(anyfp4_layer_plan(layer.handle(), &token.call, nullptr), "json");
   refused(anyfp4_route(nullptr), "call");
+  refused(anyfp4_router_logits(nullptr), "call");
   refused(anyfp4_checkpoint_open(nullptr, &other), "folder");
   refused(anyfp4_checkpoint_open(kFolder, nullptr), "checkpoint");
   refused(anyfp4_checkpoint_describe(nullptr, &json), "checkpoint");

@@ -32,6 +32,40 @@ TEST_P(DeviceTest, SmallLayersRouteFromLogits) {
   for (const auto& row : ids) EXPECT_EQ(row, (std::array{1199, 1198, 1197}));
 }
 
+// Likewise. No size is a whole tile, and a warp has a second turn.
+TEST_P(DeviceTest, SmallLayersOfARouter) {
+  constexpr int kTokens = 19;
+  constexpr int kExperts = 11;
+  constexpr int kInputs = 2056;
+  const auto rows_of_their_number = [&](int rows, int columns) {
+    std::vector<float> values;
+    for (int row = 0; row < rows; ++row)
+      values.insert(values.end(), columns, static_cast<float>(row));
+    return upload(backend(), values, Dtype::kBf16);
+  };
+  const Memory x = rows_of_their_number(kTokens, kInputs);
+  const Memory weight = rows_of_their_number(kExperts, kInputs);
+  const Memory bias = rows_of_their_number(kExperts, 1);
+  std::array<std::array<float, kExperts>, kTokens> logits{};
+  const Memory memory = backend().allocate(sizeof(logits));
+  find_logits({.x = x.get(),
+               .weight = weight.get(),
+               .bias = bias.get(),
+               .tokens = kTokens,
+               .experts = kExperts,
+               .inputs = kInputs,
+               .logits = memory.get(),
+               .logits_dtype = Dtype::kFp32},
+              backend(), {});
+  synchronize(backend());
+  backend().copy(logits.data(), memory.get(), sizeof(logits));
+  for (int token = 0; token < kTokens; ++token) {
+    for (int expert = 0; expert < kExperts; ++expert) {
+      EXPECT_EQ(logits.at(token).at(expert), expert * (token * kInputs + 1));
+    }
+  }
+}
+
 TEST_P(DeviceTest, D1EmptySlots) {
   const LayerSpec spec = tagged(4);
   expect_rows(spec, {.ids = {1, -1, 3, -1}, .weights = {0.25}}, {1.5});
@@ -72,22 +106,24 @@ TEST_P(DeviceTest, D3AllTokensOnOneExpert) {
       [](auto& layer, auto& trial) { expect_values(run(layer, trial), 32, Dtype::kBf16, {256}); });
 }
 
-// On either side of where blocks stop searching for their slots, and of where a sort takes several.
+// On either side of where blocks stop searching for their slots, of where a sort is no longer
+// short, and of where it takes several blocks.
 TEST_P(DeviceTest, SkewedRoutingAtEverySchedule) {
   const LayerSpec spec = random().moe(sized(kFormats[0], 16, 32), 7, ActivationKind::kSwiglu, true);
   for (const Spread spread : {Spread::kZipf, Spread::kOneExpert, Spread::kShard}) {
-    for (const int64_t tokens : {2, 16, 17, 32, 33, 2048, 2049}) {
+    for (const int64_t tokens : {2, 16, 17, 32, 33, 512, 513, 2048, 2049}) {
       SCOPED_TRACE(name_of(spread));
       expect_reference(spec, random_inputs(random(), spec, tokens, 2, Dtype::kBf16, spread));
     }
   }
 }
 
-TEST_P(DeviceTest, ASortOfMoreExpertsThanThreads) {
-  for (const int64_t experts : {1500, 2100}) {
+TEST_P(DeviceTest, ASortOfAsManyExpertsAsThreadsOrMore) {
+  for (const auto& [experts, tokens] :
+       {std::pair{1024, 256}, {1025, 256}, {1500, 1300}, {2100, 1300}}) {
     const LayerSpec spec =
         random().moe(sized(kFormats[0], 16, 16), experts, ActivationKind::kRelu2);
-    expect_reference(spec, random_inputs(random(), spec, 1300, 4, Dtype::kBf16));
+    expect_reference(spec, random_inputs(random(), spec, tokens, 4, Dtype::kBf16));
   }
 }
 

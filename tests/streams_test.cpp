@@ -246,6 +246,42 @@ TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesX) {
   }
 }
 
+// A GEMM may start before the kernel ahead of its sort has ended.
+TEST_P(DeviceTest, F4BackToBackWithTheKernelThatWritesIds) {
+  constexpr int kRounds = 20;
+  const LayerSpec spec = tagged(1);
+  for (const int64_t tokens : kBatches) {
+    const int64_t count = tokens * spec.outputs();
+    const Memory out = backend().allocate(2 * count * kRounds);
+    const Memory ids = backend().allocate(4 * tokens);
+    const auto check = [&](const Layer& layer, Trial& trial) {
+      const uint16_t filled = fp16_bits(run(layer, trial)[0]);
+      ASSERT_NE(filled, 0);
+      backend().fill(out.get(), 0xFF, 2 * count * kRounds);
+      replayable(backend(), [&](void* stream) {
+        Call call = trial.call();
+        call.queue.stream = stream;
+        call.routing.ids = ids.get();
+        call.routing.ids_dtype = Dtype::kInt32;
+        for (int round = 0; round < kRounds; ++round) {
+          // Ids of 0, and of -1.
+          fill_input(backend(), ids.get(), static_cast<int>(2 * tokens), round % 2 * 0xFFFF,
+                     stream);
+          call.out = out.get() + 2 * count * round;
+          layer.run(call);
+        }
+      })();
+      std::vector<uint16_t> bits(count * kRounds);
+      backend().copy(bits.data(), out.get(), 2 * bits.size());
+      for (int round = 0; round < kRounds; ++round) {
+        const auto first = bits.begin() + count * round;
+        ASSERT_EQ(std::count(first, first + count, round % 2 == 0 ? filled : 0), count) << round;
+      }
+    };
+    for_each_kernel(spec, repeat(spec, {.ids = {0}, .weights = {1}}, tokens, Dtype::kFp16), check);
+  }
+}
+
 // Each call reads the last one's output, with other routing, in the same workspace.
 TEST_P(DeviceTest, F4ChainedCallsEqualSeparateOnes) {
   const LayerSpec spec =

@@ -22,6 +22,9 @@ class WrappedBackend : public Backend {
     return real_->pack(jobs);
   }
   void unpack(std::span<const UnpackJob> jobs) const override { real_->unpack(jobs); }
+  void find_logits(const LogitsStep& step, const Queue& queue) const override {
+    real_->find_logits(step, queue);
+  }
   void route(const RouteStep& step, const Queue& queue) const override {
     real_->route(step, queue);
   }

@@ -332,6 +332,29 @@ ANYFP4_API anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyf
 
 /* ---- Routing ---- */
 
+/* logits = x weight^T + bias, summed in FP32 and rounded once. It is made for decode batches: it
+ * starts under the kernel before it, and lets the routing start under itself. Every array is on
+ * `device`. On a GPU, `x`, its rows and `weight` must start at multiples of 16 bytes. */
+typedef struct anyfp4_logits_call {
+  size_t size;
+  const char* device; /* as for a layer */
+  int64_t tokens;
+  int32_t experts;
+  int32_t inputs;              /* a multiple of 8 */
+  const void* x;               /* [tokens, inputs] */
+  int64_t x_stride;            /* elements from one row to the next; 0 means contiguous */
+  const void* weight;          /* [experts, inputs] */
+  const void* bias;            /* [experts] or NULL */
+  void* logits;                /* [tokens, experts]; must not overlap the others */
+  int32_t dtype;               /* of the first three: BF16 or FP16, and on the CPU also FP32 */
+  int32_t logits_dtype;        /* the same, or FP32 */
+  void* stream;                /* a cudaStream_t; unused on the CPU */
+  int64_t no_dependent_launch; /* nonzero turns programmatic dependent launch off */
+} anyfp4_logits_call;
+
+/* Allocates nothing. On a GPU it enqueues one kernel, so it can be captured in a graph. */
+ANYFP4_API anyfp4_status anyfp4_router_logits(const anyfp4_logits_call* call);
+
 /* An expert's score is a function of z = logit + logit_bias. The top_k experts with the largest
  * score + correction_bias are chosen, best first; the lower id wins a tie, and NaNs come last.
  * A weight is score / (the sum of the chosen scores) x scale x expert_scale.
@@ -359,6 +382,9 @@ struct anyfp4_route_call {
   int32_t* expert_ids;          /* [tokens, top_k] */
   float* expert_weights;        /* [tokens, top_k] */
   void* stream;                 /* a cudaStream_t; unused on the CPU */
+  /* [tokens] or NULL. A token with a nonzero byte only pads the batch, and gets ids of -1 and
+   * weights of 0, so that no expert is read for it. */
+  const uint8_t* padding;
 };
 
 /* Allocates nothing. On a GPU it enqueues one kernel, so it can be captured in a graph. */

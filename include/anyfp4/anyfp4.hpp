@@ -36,6 +36,7 @@ using Storage = Sized<anyfp4_storage>;
 using WeightInfo = Sized<anyfp4_weight_info>;
 using WeightArrays = Sized<anyfp4_weight_arrays>;
 using Call = Sized<anyfp4_call>;
+using LogitsCall = Sized<anyfp4_logits_call>;
 using RouteCall = Sized<anyfp4_route_call>;
 
 namespace detail {
@@ -132,6 +133,7 @@ class Layer {
   std::unique_ptr<anyfp4_layer, void (*)(anyfp4_layer*)> handle_;
 };
 
+inline void router_logits(const LogitsCall& call) { detail::check(anyfp4_router_logits(&call)); }
 inline void route(const RouteCall& call) { detail::check(anyfp4_route(&call)); }
 
 class Checkpoint {

@@ -7,7 +7,7 @@ from ._native import CheckpointError
 from ._native import version as __version__
 from .checkpoint import Checkpoint, plan
 from .layers import Linear, MoE, Plan
-from .routing import route
+from .routing import route, router_logits
 from .weight import Weight
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "from_pretrained",
     "plan",
     "route",
+    "router_logits",
 ]
 
 

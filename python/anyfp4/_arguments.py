@@ -82,6 +82,21 @@ class MoeOptions(NamedTuple):
     weights_on_input: bool = False
 
 
+class LogitsCall(NamedTuple):
+    device: str
+    tokens: int
+    experts: int
+    inputs: int
+    x: int
+    x_stride: int
+    weight: int
+    bias: int
+    logits: int
+    dtype: int
+    logits_dtype: int
+    stream: int
+
+
 class RouteCall(NamedTuple):
     device: str
     tokens: int
@@ -98,6 +113,7 @@ class RouteCall(NamedTuple):
     expert_scale: int
     groups: int
     top_groups: int
+    padding: int
     ids: int
     weights: int
     stream: int

@@ -119,6 +119,13 @@ def fresh_copy(array: Array) -> Array:
     return array.new_empty(array.shape).copy_(array)
 
 
+def in_rows(array: Array, alignment: int) -> tuple[Array, int]:
+    """It and its `row_stride` or, if it has none, a copy and the copy's."""
+    if stride := row_stride(array, alignment):
+        return array, stride
+    return fresh_copy(array), array.shape[-1]
+
+
 def current_stream(array: Array) -> int:
     if isinstance(array, np.ndarray) or not array.is_cuda:
         return 0

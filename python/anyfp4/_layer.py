@@ -195,9 +195,7 @@ class Layer:
         dtype = _arrays.dtype_code("x", x, FLOAT_DTYPES)
         out, out_stride = self._output_for(x, out)
         tokens = math.prod(x.shape[:-1])
-        x_stride = _arrays.row_stride(x, x.itemsize if self.device == "cpu" else 16) or 0
-        if x_stride == 0:
-            x, x_stride = _arrays.fresh_copy(x), self.inputs
+        x, x_stride = _arrays.in_rows(x, x.itemsize if self.device == "cpu" else 16)
 
         native = self._storage.native()
         if workspace is not None:

@@ -1,7 +1,16 @@
 from os import PathLike
 from typing import Any
 
-from ._arguments import Allocate, LayerOptions, MlpView, MoeOptions, RouteCall, Routing, WeightView
+from ._arguments import (
+    Allocate,
+    LayerOptions,
+    LogitsCall,
+    MlpView,
+    MoeOptions,
+    RouteCall,
+    Routing,
+    WeightView,
+)
 
 version: str
 
@@ -70,6 +79,7 @@ def moe(
     allocate: Allocate | None,
     /,
 ) -> Layer: ...
+def router_logits(call: LogitsCall, /) -> None: ...
 def route(call: RouteCall, /) -> None: ...
 def open_checkpoint(folder: str | PathLike[str], /) -> Checkpoint: ...
 def describe_declaration(config: str, module: str, /) -> str: ...

@@ -13,6 +13,11 @@ from typing import Any
 
 import torch
 
+from .routing import router_logits
+
+# About a wave of our blocks. With more, cuBLAS's larger tiles are quicker.
+MOST_LOGITS = 128 * 128
+
 _by_form: defaultdict[str, weakref.WeakSet[Any]] = defaultdict(weakref.WeakSet)
 _by_address: weakref.WeakValueDictionary[tuple[int, ...], Any] = weakref.WeakValueDictionary()
 _by_handle: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -67,6 +72,14 @@ def _packed_moe(
     return layer_on(storage, form)._route(x, ids, weights, expert_map, shared_weights)
 
 
+def _router_logits(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    if x.numel() // x.shape[-1] * len(weight) > MOST_LOGITS:
+        return torch.nn.functional.linear(x, weight, bias)
+    return router_logits(x, weight, bias)
+
+
 def _fake_linear(x: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty(*x.shape[:-1], rest[-1])
 
@@ -93,6 +106,12 @@ _define(
     f"{_ROUTED}, {_PACKED}, Tensor? expert_map, Tensor? shared_weights=None",
     _packed_moe,
     _fake_moe,
+)
+_define(
+    "router_logits",
+    "Tensor x, Tensor weight, Tensor? bias",
+    _router_logits,
+    lambda x, weight, bias: _fake_linear(x, len(weight)),
 )
 
 # These name a layer by its module's `handle`.

@@ -267,6 +267,14 @@ anyfp4_status anyfp4_layer_plan(const anyfp4_layer* layer, const anyfp4_call* ca
   });
 }
 
+anyfp4_status anyfp4_router_logits(const anyfp4_logits_call* call) {
+  return guarded([&] {
+    const anyfp4_logits_call given = read_struct(non_null(call, "call"), "anyfp4_logits_call");
+    find_logits(to_logits(given), find_backend(text_or_empty(given.device)),
+                {given.stream, given.no_dependent_launch == 0});
+  });
+}
+
 anyfp4_status anyfp4_route(const anyfp4_route_call* call) {
   return guarded([&] {
     const anyfp4_route_call given = read_struct(non_null(call, "call"), "anyfp4_route_call");

@@ -161,6 +161,19 @@ Allocator to_allocator(const anyfp4_layer_options& options, const Backend& backe
   };
 }
 
+LogitsStep to_logits(const anyfp4_logits_call& given) {
+  return {.x = given.x,
+          .x_stride = given.x_stride,
+          .weight = given.weight,
+          .bias = given.bias,
+          .dtype = to_dtype(given.dtype),
+          .tokens = given.tokens,
+          .experts = given.experts,
+          .inputs = given.inputs,
+          .logits = given.logits,
+          .logits_dtype = to_dtype(given.logits_dtype)};
+}
+
 RouteStep to_route(const anyfp4_route_call& given) {
   const int groups = given.groups != 0 ? given.groups : 1;
   return {.logits = given.logits,
@@ -177,6 +190,7 @@ RouteStep to_route(const anyfp4_route_call& given) {
           .expert_scale = given.expert_scale,
           .groups = groups,
           .top_groups = given.top_groups != 0 ? given.top_groups : groups,
+          .padding = given.padding,
           .ids = given.expert_ids,
           .weights = given.expert_weights};
 }

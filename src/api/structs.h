@@ -58,6 +58,7 @@ anyfp4_weight view_of(const Weight& weight);  // of its one matrix
 MoeOptions to_moe_options(const anyfp4_moe_options* pointer);
 anyfp4_moe_options from_moe_options(const MoeOptions& options);
 Allocator to_allocator(const anyfp4_layer_options& options, const Backend& backend);
+LogitsStep to_logits(const anyfp4_logits_call& given);
 RouteStep to_route(const anyfp4_route_call& given);
 Call to_call(const anyfp4_call* pointer);
 

@@ -72,6 +72,22 @@ class CpuBackend final : public Backend {
     std::for_each(jobs.begin(), jobs.end(), unpack_matrix);
   }
 
+  void find_logits(const LogitsStep& step, const Queue& /*queue*/) const override {
+    const int64_t count = step.tokens * step.experts;
+#pragma omp parallel for if (count > kParallelWork / step.inputs)
+    for (int64_t index = 0; index < count; ++index) {
+      const int64_t x = index / step.experts * step.x_stride;
+      const int64_t weight = index % step.experts * step.inputs;
+      float sum =
+          step.bias != nullptr ? load_float(step.bias, step.dtype, index % step.experts) : 0;
+      for (int k = 0; k < step.inputs; ++k) {
+        sum +=
+            load_float(step.x, step.dtype, x + k) * load_float(step.weight, step.dtype, weight + k);
+      }
+      store_float(step.logits, step.logits_dtype, index, sum);
+    }
+  }
+
   void route(const RouteStep& step, const Queue& /*queue*/) const override {
 #pragma omp parallel for if (step.tokens * step.experts > kParallelWork / step.top_k)
     for (int64_t token = 0; token < step.tokens; ++token) {

@@ -35,10 +35,12 @@ class GpuBackend final : public Backend {
     has_dependent_launch_ = attributes_of(sort_entry()).ptxVersion >= 90;
     // That loads a kernel, and these passes belong to no one family.
     attributes_of(count_entry());
+    attributes_of(short_sort_entry());
     attributes_of(clear_entry());
     attributes_of(block_route_entry());
     attributes_of(route_entry(Dtype::kFp32));
     for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
+      attributes_of(logits_entry(dtype));
       attributes_of(route_entry(dtype));
       attributes_of(input_entry(dtype));
       for (const Partials form : {Partials::kFp32, Partials::kPairedFp32, Partials::kBf16}) {
@@ -80,12 +82,19 @@ class GpuBackend final : public Backend {
     unpack_on_gpu(jobs, *this);
   }
 
+  void find_logits(const LogitsStep& step, const Queue& queue) const override {
+    Stream(*this, queue)
+        .launch(
+            logits_entry(step.dtype), step,
+            grid_of(ceil_div(step.experts, kLogitsExperts), ceil_div(step.tokens, kLogitsTokens)),
+            dim3(32, kLogitsWarps));
+  }
+
   void route(const RouteStep& step, const Queue& queue) const override {
     const Stream stream(*this, queue);
     // A block is done sooner than a warp, but does more work. So only one wave of them pays.
     if (block_can_route(step) && step.tokens <= 2 * device_.sm_count) {
-      const int warps = std::clamp(ceil_div(step.experts, 32), 4, kMostRouteWarps);
-      return stream.launch(block_route_entry(), step, step.tokens, dim3(32, warps));
+      return stream.launch(block_route_entry(), step, step.tokens, dim3(32, kRouteWarps));
     }
     stream.launch(route_entry(step.dtype), step, ceil_div(step.tokens, kRouteTokens),
                   dim3(32, kRouteTokens));

@@ -1,18 +1,26 @@
 // The entry points of the passes that families share, and what their launcher must know about them.
 #pragma once
 
+#include "layer/logits.h"
 #include "layer/router.h"
 #include "layer/steps.h"
 #include "pack/fp8_order.h"
 
 namespace anyfp4::core {
 
+// Takes a LogitsStep. Blocks are (32, kLogitsWarps), with tiles of experts along x.
+constexpr int kLogitsTokens = 16;
+constexpr int kLogitsExperts = 8;
+constexpr int kLogitsWarps = 16;
+const void* logits_entry(Dtype dtype);
+
 // Takes a RouteStep. Blocks are (32, kRouteTokens).
 constexpr int kRouteTokens = 4;
 const void* route_entry(Dtype dtype);
 
-// The same where block_can_route(), with a block of up to that many warps to a token.
-constexpr int kMostRouteWarps = 16;
+// The same where block_can_route(), with a block of that many warps to a token. Smaller ones would
+// crowd onto the few SMs that the router's GEMM leaves idle.
+constexpr int kRouteWarps = 16;
 const void* block_route_entry();
 
 // Takes an InputStep. One block to a token.
@@ -30,9 +38,11 @@ const void* quantize_blocks_entry(Dtype dtype, InputFormat format);
 
 // Both take a SortStep, in sort_blocks() blocks of whole warps, up to kSortThreads. If there are
 // several, they count first.
-constexpr int kSortThreads = 1024;
 const void* count_entry();
 const void* sort_entry();
+
+// The same in one block, where is_short_sort().
+const void* short_sort_entry();
 
 // Takes a SumStep. One block to sum_columns() columns of a token, tokens along x.
 constexpr int kSumThreads = 128;

@@ -20,15 +20,19 @@ __global__ void __launch_bounds__(32 * kRouteTokens)
               [&](int expert) { return static_cast<float>(logits[expert]); });
 }
 
-__global__ void __launch_bounds__(32 * kMostRouteWarps)
+__global__ void __launch_bounds__(32 * kRouteWarps)
     route_by_blocks(const __grid_constant__ RouteStep step) {
   __shared__ RouterChoice choice;
   __shared__ RouterScratch scratch;
-  const BlockRouter router(step, choice, scratch, threadIdx.y, blockDim.y);
+  const BlockRouter router(step, choice, scratch, threadIdx.y, kRouteWarps);
   router.prepare();
   ptx::follow_previous_kernel();
+  // Its load is in flight with those of the logits.
+  const uint8_t padding = step.padding != nullptr ? read_routing(step.padding + blockIdx.x) : 0;
   router.choose(blockIdx.x);
   if (threadIdx.y > 0) return;
+  if (padding != 0)
+    return route_nowhere(step, blockIdx.x, WarpLanes{static_cast<int>(threadIdx.x)});
   router.store_ids(blockIdx.x);
   router.store_weights(blockIdx.x);
 }

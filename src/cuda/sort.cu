@@ -5,6 +5,7 @@
 
 #include "cuda/entry_points.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/stages/params.cuh"
 
 namespace anyfp4::core {
@@ -139,8 +140,45 @@ __global__ void __launch_bounds__(kSortThreads) sort(const __grid_constant__ Sor
   }
 }
 
+// For a decode batch. Among a model's other kernels its code is never in the SM's cache, and each
+// instruction costs more to fetch than to run. So this takes a fifth as many: a thread keeps its
+// one slot's place among those of its expert, and only an expert of several tiles needs divisions.
+__global__ void __launch_bounds__(kSortThreads) short_sort(const __grid_constant__ SortStep step) {
+  __shared__ int counters[kSortThreads];
+  if (step.starts_next_early) ptx::let_next_kernel_start();
+  fetch_params(step);
+  const Schedule& schedule = step.schedule;
+  const int own = threadIdx.x;  // slot, and expert
+  const int place = ptx::opaque(step.routing.place_of(min(own, schedule.slots - 1)));
+  counters[own] = 0;
+  __syncthreads();
+  ptx::follow_previous_kernel();
+
+  const int expert = own < schedule.slots ? step.routing.expert_in(place) : -1;
+  const int before = expert >= 0 ? atomicAdd(&counters[expert], 1) : 0;
+  __syncthreads();
+  const int rows = counters[own];
+  const int tiles = rows <= schedule.tile_tokens ? min(rows, 1) : schedule.tiles_for(rows);
+  Counts total;
+  const Counts end = block_prefix_sum({rows, tiles}, total);
+  const TokenTile all{own, end.slots - rows, rows};
+  counters[own] = all.first;
+  if (tiles == 1) schedule.tiles[end.tiles - 1] = all;
+  if (own == 0) *schedule.tally = {total.tiles, total.slots};
+#pragma unroll 1
+  for (int tile = total.tiles + own; tile < schedule.tile_count; tile += blockDim.x) {
+    schedule.tiles[tile] = {};
+  }
+  __syncthreads();
+  const int row = expert >= 0 ? counters[expert] + before : -1;
+  if (own < schedule.slots) schedule.row_of_slot[own] = row;
+  if (row >= 0) schedule.slot_of_row[row] = own;
+  if (tiles > 1) schedule.cut(all, schedule.tiles + end.tiles - tiles);
+}
+
 }  // namespace
 
+const void* short_sort_entry() { return reinterpret_cast<const void*>(short_sort); }
 const void* count_entry() { return reinterpret_cast<const void*>(count); }
 const void* sort_entry() { return reinterpret_cast<const void*>(sort); }
 

@@ -47,8 +47,9 @@ void Stream::start(const Sequence& steps) const {
     const int blocks = sort_blocks(step->schedule.slots, step->routing.experts);
     const int work = std::max(step->schedule.slots, step->routing.experts);
     const int threads = std::min(round_up(work, 32), kSortThreads);
+    const bool is_short = is_short_sort(step->schedule.slots, step->routing.experts);
     if (blocks > 1) launch(count_entry(), *step, blocks, threads);
-    launch(sort_entry(), *step, blocks, threads);
+    launch(is_short ? short_sort_entry() : sort_entry(), *step, blocks, threads);
   }
 }
 

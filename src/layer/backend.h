@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "layer/logits.h"
 #include "layer/router.h"
 #include "pack/unpack_row.h"
 #include "plan/device.h"
@@ -45,6 +46,7 @@ class Backend {
   virtual std::vector<PackReport> pack(std::span<const PackJob> jobs) const = 0;
   virtual void unpack(std::span<const UnpackJob> jobs) const = 0;
 
+  virtual void find_logits(const LogitsStep& step, const Queue& queue) const = 0;
   virtual void route(const RouteStep& step, const Queue& queue) const = 0;
 
   // A GPU kernel is loaded on first use, which can wait for running work. This does it now, and

@@ -131,10 +131,19 @@ struct BestTwo {
   float second = -INFINITY;
 };
 
+template <typename Lanes>
+ANYFP4_HOST_DEVICE void route_nowhere(const RouteStep& step, int64_t token, Lanes lanes) {
+  for (int place = lanes.index; place < step.top_k; place += Lanes::kCount) {
+    step.ids[token * step.top_k + place] = -1;
+    step.weights[token * step.top_k + place] = 0;
+  }
+}
+
 // `logit(expert)` reads the token's row.
 template <typename Lanes, typename Logit>
 ANYFP4_HOST_DEVICE void route_token(const RouteStep& step, int64_t token, Lanes lanes,
                                     RouteCache& cache, Logit logit) {
+  if (step.is_padding(token)) return route_nowhere(step, token, lanes);
   const auto z = [&](int e) { return logit(e) + value_or_zero(step.logit_bias, e); };
   Scores scores(step);
   scores.measure(lanes, z);

@@ -37,6 +37,9 @@ void validate(const RouteStep& step) {
   const Extent weights(step.weights, step.tokens, 0, step.top_k, 4);
   require(!ids.overlaps(weights) && !ids.overlaps(logits) && !weights.overlaps(logits),
           "logits, expert_ids and expert_weights must not overlap");
+  const Extent padding(step.padding, 1, 0, step.padding != nullptr ? step.tokens : 0, 1);
+  require(!padding.overlaps(ids) && !padding.overlaps(weights),
+          "padding must not overlap expert_ids or expert_weights");
 }
 
 }  // namespace

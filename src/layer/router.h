@@ -27,9 +27,15 @@ struct RouteStep {
   // Only the top_groups whose two best experts add up to most are chosen from.
   int groups = 1;
   int top_groups = 1;
+  // [tokens], or null. A token with a nonzero byte gets ids of -1 and weights of 0.
+  const uint8_t* padding = nullptr;
 
   int32_t* ids = nullptr;
   float* weights = nullptr;
+
+  constexpr bool is_padding(int64_t token) const {
+    return padding != nullptr && padding[token] != 0;
+  }
 };
 
 class Backend;

@@ -61,8 +61,9 @@ struct Routing {
   }
 
   // The slot's local expert, or -1.
-  ANYFP4_HOST_DEVICE int expert_of(int slot) const {
-    const int place = place_of(slot);
+  ANYFP4_HOST_DEVICE int expert_of(int slot) const { return expert_in(place_of(slot)); }
+
+  ANYFP4_HOST_DEVICE int expert_in(int place) const {
     const int at = std::max(place, 0);
     return expert_at(place, ids_dtype == Dtype::kInt64
                                 ? read_routing(static_cast<const int64_t*>(ids) + at)
@@ -153,6 +154,9 @@ struct SortStep {
   Routing routing;
   Schedule schedule;
   int* counters = nullptr;  // [sort_blocks(), experts], scratch
+  // For a short sort, if the next kernel reads nothing before its wait. That may then start before
+  // the kernel ahead of the sort has ended.
+  bool starts_next_early = false;
 };
 
 enum class Stage { kLinear, kExpertsUp, kExpertsDown };

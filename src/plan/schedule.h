@@ -57,8 +57,15 @@ struct Schedule {
 // Up to here, blocks that search the ids find their slots sooner than a sort would.
 constexpr int kMostSearchedSlots = 64;
 
+constexpr int kSortThreads = 1024;  // to a block, at most
+
 // A sort's blocks count in shared memory, unless there are more experts than this.
 constexpr int kMostSharedCounters = 2048;
+
+// Whether one block has a thread for each slot, and for each expert.
+constexpr bool is_short_sort(int slots, int experts) {
+  return std::max(slots, experts) <= kSortThreads;
+}
 
 // More than one block takes a second launch, which pays from about 4096 slots.
 constexpr int sort_blocks(int64_t slots, int64_t experts) {

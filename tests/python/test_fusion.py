@@ -137,6 +137,9 @@ def test_from_logits_gives_the_bits_of_route_and_a_call(device, router):
         expected = layer(x, *anyfp4.route(logits, top_k, scoring, **options | vectors))
         actual = layer.from_logits(x, logits, top_k, scoring, **options | vectors)
         assert torch.equal(actual, expected)
+        padded = options | vectors | {"padding": x[..., 0] >= x[..., :1, 0]}
+        expected = layer(x, *anyfp4.route(logits, top_k, scoring, **padded))
+        assert torch.equal(layer.from_logits(x, logits, top_k, scoring, **padded), expected)
 
 
 def test_what_cannot_be_fused_says_why():

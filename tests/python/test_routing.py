@@ -85,6 +85,18 @@ def test_scores_of_zero_give_weights_of_zero(device):
     assert weights.tolist() == [[0, 0]]
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 700])
+@pytest.mark.parametrize("top_k", [4, 40])
+def test_padding_gets_no_experts(device, tokens, top_k):
+    torch.manual_seed(0)
+    logits = torch.randn(tokens, 64, device=device)
+    padding = (torch.arange(2 * tokens, device=device) % 3 == 0)[::2]
+    ids, weights = anyfp4.route(logits, top_k)
+    ids[padding], weights[padding], logits[padding] = -1, 0, torch.nan
+    given = anyfp4.route(logits, top_k, padding=padding)
+    assert torch.equal(given[0], ids) and torch.equal(given[1], weights)
+
+
 def test_views_batches_and_numpy():
     logits = np.arange(48, dtype=np.float16).reshape(2, 3, 8)
     for view, best in ((logits[..., :5], 4), (logits[..., ::-2], 0), (logits[0, 0], 7)):
@@ -115,6 +127,8 @@ def test_a_graph_replays_with_new_logits(gpu):
         ({"groups": 3}, ValueError, "8 experts can't be split into 3"),
         ({"groups": 2, "top_groups": 3}, ValueError, "top_groups must be 1 to 2"),
         ({"groups": 4, "top_groups": 1, "top_k": 3}, ValueError, "the 2 experts that can be"),
+        ({"padding": torch.zeros(2)}, TypeError, "padding must be bool"),
+        ({"padding": torch.zeros(9, dtype=torch.bool)}, ValueError, r"padding must be \[.\], not"),
         ({"scale": 0}, ValueError, "must not be zero"),
         ({"scale": np.inf}, ValueError, "must be finite"),
         ({"logit_bias": torch.zeros(7)}, ValueError, r"logit_bias must be \[8\]"),

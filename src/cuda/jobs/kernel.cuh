@@ -86,8 +86,9 @@ __global__ void __launch_bounds__(Consumer::Config::kDesign.kernel.warps() * 32 
   Consumer::prepare(shared, params, thread);
   if (thread < 32) shared.rest.busy_experts[thread] = 0;
   __syncthreads();
-  if (params.head_bytes > 0) prefetch_first_job(params, shared.rest.busy_experts, thread);
+  guess_first_job(params, shared.rest.busy_experts, thread);
   ptx::follow_previous_kernel();
+  if (warp == 0) read_first_job(params);
 
   if (const int producer = warp - kKernel.warps(); producer >= 0) {
     ptx::give_up_registers<kProducerRegisters>();

@@ -18,7 +18,7 @@ constexpr int kQuantizedWavesOfLead = 4;  // twice over
 constexpr int kWavesOfLeadInRecords = 2;
 constexpr int kStagesToAJob = 6;  // of quantizing
 
-// Over all strips of all SMs, about what memory gives while the sort runs.
+// Over all strips of all SMs, about what memory gives before the first loads.
 constexpr int64_t kHeadBytes = 4608;
 constexpr int kMostSlotsToSearch = 4096;  // With more, nearly every expert has a token.
 
@@ -27,6 +27,13 @@ int experts_of(const GemmStep& step) { return std::max(step.routing.experts, 1);
 // If routing is uniform.
 int usual_group(const Design& design, const GemmStep& step) {
   return tiles_in_group(design.kernel, step.schedule.tile_count, experts_of(step));
+}
+
+// After a short sort the ids may be newer than the launch; see JobsLauncher::run().
+FirstTiles first_tiles_of(const GemmStep& step) {
+  if (is_short_sort(step.schedule.slots, step.routing.experts)) return FirstTiles::kFromSort;
+  return step.schedule.slots <= kMostSlotsToSearch ? FirstTiles::kOneToABusyExpert
+                                                   : FirstTiles::kOneToAnExpert;
 }
 
 // For pieces of 16 bytes.
@@ -75,7 +82,7 @@ Params params_of(const Design& design, const Launch& launch, std::span<const Gem
       design.layout == Layout::kTiled) {
     const int64_t strip_bytes = TiledLayout::tile_offset(first.weights.geometry, kStripRows, 0);
     params.head_bytes = std::min<int64_t>(strip_bytes, kHeadBytes);
-    params.finds_experts = first.schedule.slots <= kMostSlotsToSearch;
+    params.first_tiles = first_tiles_of(first);
   }
   return params;
 }
@@ -201,6 +208,8 @@ void JobsLauncher::run(const Work& work, const Plan& plan) const {
     gemm.x_stride = design.quantized_row_bytes(gemm.inputs);
   };
 
+  // The passes that may come between the two don't wait for the sort, but the GEMM does.
+  if (steps.sort) steps.sort->starts_next_early = !atomic && !kernel.quantizes();
   stream.start(steps);
   if (atomic) stream.clear(steps.sum);
   quantize(steps.first);

@@ -48,15 +48,23 @@ struct AtomicSum {
   uint64_t cache_policy = 0;
 };
 
+// How a block learns whose weights the first jobs read; see head_start.cuh.
+enum class FirstTiles : uint8_t {
+  kUnknown,
+  kOneToAnExpert,
+  kOneToABusyExpert,  // by the ids
+  kFromSort,
+};
+
 struct Params {
   std::array<JobGemm, 2> gemms;
   Quantizing quantizing;
   AtomicSum atomic_sum;
   JobOrder order;
   uint32_t* tickets = nullptr;
-  uint32_t head_bytes = 0;     // of each strip of a block's first job, to prefetch
-  bool finds_experts = false;  // for that; otherwise it takes each expert to have a tile
-  bool discards = false;       // a tile's intermediate, once it has been read
+  FirstTiles first_tiles = FirstTiles::kUnknown;
+  uint32_t head_bytes = 0;  // of each strip of a block's first job, to prefetch
+  bool discards = false;    // a tile's intermediate, once it has been read
 
   // These are for a linear layer, whose blocks need no tickets.
   bool ragged = false;  // The output isn't whole, aligned pieces of 16 bytes.

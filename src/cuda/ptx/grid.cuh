@@ -22,7 +22,8 @@ __device__ inline void let_next_kernel_start() {
 // Every kernel of ours waits before it ends, and a thread does before it writes what the previous
 // kernel may use. Since the next kernel starts only after the wait, all that it may overlap is this
 // one: before its own wait it can read whatever is older, such as weights, or the schedule of an
-// MoE's second GEMM. The exceptions are a QuantizeStep with a head start, and clear_output().
+// MoE's second GEMM. The exceptions are a QuantizeStep with a head start, clear_output(), and a
+// SortStep that starts_next_early.
 __device__ inline void follow_previous_kernel() {
   wait_for_previous_kernel();
   let_next_kernel_start();

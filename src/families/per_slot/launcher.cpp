@@ -34,7 +34,8 @@ class PerSlotLauncher final : public Launcher {
 
   // Only one block works out the router's weights, so the first launch can't use them.
   bool takes_logits(const Work& work, const RouteStep& route) const override {
-    return work.problem.tokens == 1 && block_can_route(route) && !work.moe.weights_on_input;
+    return work.problem.tokens == 1 && block_can_route(route) && route.padding == nullptr &&
+           !work.moe.weights_on_input;
   }
 
   void run(const Work& work, const Plan& plan) const override {
