@@ -24,7 +24,7 @@ from .. import _native
 from .._engines import asked_precision, biased_layers, most_bits
 from .._native import CheckpointError
 from ..checkpoint import Checkpoint
-from . import loader, mlps
+from . import loader, parents
 from .linear import Fp4LinearMethod
 from .loading import Scheme
 from .moe import Fp4MoeMethod
@@ -37,7 +37,7 @@ UNQUANTIZED = ("BF16", "F16", "F32")
 
 # Each process that loads a model imports this file, with its config, before it picks a loader.
 loader.register()
-mlps.watch_for_parents()
+parents.watch()
 
 
 def _declaration(section: dict[str, Any], module: str = "", **keys: Any) -> dict[str, Any]:

@@ -5,7 +5,6 @@ are taken: code that applied one a second time would halve the width again, and 
 """
 
 import operator
-import weakref
 from itertools import pairwise
 from typing import Any
 
@@ -13,22 +12,12 @@ import torch
 from torch import fx
 from vllm.model_executor.layers.activation import GeluAndMul, ReLUSquaredActivation, SiluAndMul
 
-_parents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-def watch_for_parents() -> None:
-    """vLLM shows a method only its own layer, whichever loader is in use."""
-
-    def note(parent: Any, name: str, child: Any) -> None:
-        if name == "gate_up_proj" and child is not None:
-            _parents[child] = weakref.ref(parent)
-
-    torch.nn.modules.module.register_module_module_registration_hook(note)
+from .parents import parent_of
 
 
 def take_activation(layer: Any) -> str | None:
     """Its name, if the layer's output went nowhere else. The layer must then apply it."""
-    mlp: Any = _parents[layer]() if layer in _parents else None
+    mlp = parent_of(layer)
     name = _name_of(getattr(mlp, "act_fn", None))
     if name is None or not _goes_straight_to_activation(mlp):
         return None

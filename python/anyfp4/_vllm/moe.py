@@ -17,7 +17,7 @@ from .._engines import (
     share_of_experts,
 )
 from .._native import CheckpointError
-from . import all_to_all, lora, routing
+from . import all_to_all, gates, lora, routing
 from .loading import Scheme, Stored, gate_and_up
 from .options import options_for, overridden_keys, unsupported
 from .packing import Packing
@@ -149,9 +149,12 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
             self._take_routing(layer)
 
     def _take_routing(self, layer: Any) -> None:
-        self._router = self._runners[layer.layer_name].router
+        runner, device = self._runners[layer.layer_name], layer.anyfp4.layer.device
+        if device != "cpu":  # There, vLLM packs a gate's weights for a quicker GEMM than ours.
+            gates.take_beside(runner)
+        self._router = runner.router
         options = routing.options_of(self._router)
-        if options and routing.agrees(self._router, options, layer.anyfp4.layer.device):
+        if options and routing.agrees(self._router, options, device):
             self._routing = options
 
     @property
@@ -214,10 +217,15 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
     ) -> torch.Tensor:
-        """One token is routed inside our first GEMM. A batch needs a launch for that either way,
-        and vLLM's gives no experts to the rows that only pad it."""
-        if self._routing and not torch.compiler.is_compiling() and len(x) == 1:
-            return layer.anyfp4.layer.from_logits(x, router_logits, **self._routing)
+        if (
+            self._routing
+            and not torch.compiler.is_compiling()
+            and len(x) <= routing.most_tokens(self.moe)
+        ):
+            padding = routing.padding_of(len(x))
+            return layer.anyfp4.layer.from_logits(
+                x, router_logits, padding=padding, **self._routing
+            )
         weights, ids = self._router.select_experts(x, router_logits, input_ids=input_ids)
         return layer.anyfp4(x, ids, weights)
 

@@ -63,6 +63,11 @@ def loads_sharded_state() -> bool:
     return load_format in ("sharded_state", "runai_streamer_sharded")
 
 
+def gathers_tokens(moe: Any) -> bool:
+    """Whether a rank's experts see other rows than the rest of its layer does."""
+    return bool(moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel)
+
+
 def overridden_keys() -> dict[str, Any]:
     overrides = get_current_vllm_config().model_config.hf_overrides
     return overrides if isinstance(overrides, dict) else {}  # A draft model has a function.

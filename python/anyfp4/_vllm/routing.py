@@ -3,13 +3,17 @@
 from typing import Any
 
 import torch
+from vllm import envs
+from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from ..routing import route
+from .options import gathers_tokens
 
 # These look only at the logits. A subclass might not, so they are known by name.
 PLAIN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
 UNUSUAL_PARTS = ("_hash_indices_table", "bias_vl", "custom_routing_function", "eplb_state")
 SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+MOST_TOKENS = 256
 TRIAL_TOKENS = 64
 # Far above what fast exponentials differ by, and an eighth of a rounding of the output to FP16.
 MOST_DIFFERENCE = 2**-14
@@ -38,6 +42,21 @@ def options_of(router: Any) -> dict[str, Any] | None:
         "groups": groups,
         "top_groups": top_groups,
     }
+
+
+def most_tokens(moe: Any) -> int:
+    """That we route. Our router gains by starting under its neighbours, which a long batch would
+    hardly notice. And only vLLM knows which of other ranks' rows are padding."""
+    return 1 if gathers_tokens(moe) else MOST_TOKENS
+
+
+def padding_of(tokens: int) -> torch.Tensor | None:
+    """Which rows only fill a graph's batch. A lone token is real, and with no marks it is routed
+    inside the first GEMM. Marks of another length are for other rows."""
+    if tokens == 1 or not envs.VLLM_MOE_SKIP_PADDING or not is_forward_context_available():
+        return None
+    marks = get_forward_context().is_padding
+    return marks if marks is not None and len(marks) == tokens else None
 
 
 def agrees(router: Any, options: dict[str, Any], device: str) -> bool:

@@ -11,6 +11,7 @@ import torch
 from .. import _state, nn
 from ..weight import Weight
 from . import mlps
+from .options import gathers_tokens
 
 
 class SharedExpert:
@@ -63,7 +64,7 @@ def _adds_it_plainly(runner: Any) -> bool:
     if runner.routed_input_transform is not None or runner.routed_output_transform is not None:
         return False
     config = runner.moe_config
-    if config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel:
+    if gathers_tokens(config):
         return False
     # In FP16 it divides the shared expert's output instead, and the model makes up for that.
     return bool(runner.routed_scaling_factor == 1 or config.in_dtype != torch.float16)
