@@ -23,7 +23,8 @@ CLANG_TIDY ?= clang-tidy-22
 TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
 .PHONY: run check program package test test-build test-install test-vllm test-tensorrt test-twins
-.PHONY: test-aarch64 test-architectures test-newest-vllm test-sglang fit lint format sanitize fuzz dist
+.PHONY: test-aarch64 test-architectures test-newest-vllm test-vllm-gpu test-sglang
+.PHONY: fit lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 run: package
@@ -100,6 +101,11 @@ $(VLLM)/ready: $(VENV)/ready tests/vllm/requirements.txt
 
 test-vllm: test-build $(VLLM)/ready
 	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM)/bin/pytest tests/vllm
+
+# A Python of this build's version, with pytest and vLLM's own wheel.
+VLLM_PYTHON ?= python3
+test-vllm-gpu: test-build
+	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM_PYTHON) -m pytest tests/vllm_gpu
 
 # The newest vLLM has no CPU build, so its Python borrows the CPU kernels of the older one.
 $(NEWEST_VLLM)/ready: $(VLLM)/ready tests/vllm/newest-requirements.txt

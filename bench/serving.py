@@ -2,7 +2,7 @@
 
     python bench/serving.py MODEL [--options '{"tensor_parallel_size": 2}']
 
-Each engine has a process and an empty compile cache of its own, so its start is a cold one. Prompts
+Each engine has a process and empty compile caches of its own, so its start is a cold one. Prompts
 are random tokens, and answers greedy. A decode step's time is the difference between a long answer
 and a short one.
 """
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 ENGINES: dict[str, dict[str, str]] = {"stock": {}, "anyfp4": {"quantization": "anyfp4"}}
+CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "HUMMING_CACHE_DIR")
 PROMPT, SHORT = 32, 4
 KV_CACHE = "KV cache, thousands of tokens"
 
@@ -69,9 +70,7 @@ def in_its_own_process(engine: str) -> dict[str, float]:
     """Empty if it fails. vLLM's log goes to stderr."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "figures.json")
-        caches = dict.fromkeys(
-            ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder
-        )
+        caches = dict.fromkeys(CACHES, folder)
         command = [sys.executable, *sys.argv, f"--engine={engine}", f"--result={result}"]
         subprocess.run(command, env=os.environ | caches, stdout=sys.stderr)
         figures: dict[str, float] = json.loads(result.read_text()) if result.exists() else {}

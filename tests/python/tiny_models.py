@@ -57,11 +57,14 @@ ARCHITECTURES = {
         "head_dim": None, "num_key_value_heads": 2, "first_k_dense_replace": 1, "q_lora_rank": 32,
         "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32}),
 }
-# Only its own dialect has it.
-DEEPSEEK_V4 = ("deepseek_v4", SPARSE | {
-    "n_routed_experts": 4, "intermediate_size": None, "q_lora_rank": 32, "o_groups": 2,
-    "o_lora_rank": 32, "index_n_heads": 2, "index_head_dim": 32, "mlp_layer_types": ["moe", "moe"],
-    "partial_rotary_factor": 0.25})
+# For the few tests that name them.
+OTHERS = {
+    "deepseek-v4": ("deepseek_v4", SPARSE | {
+        "n_routed_experts": 4, "intermediate_size": None, "q_lora_rank": 32, "o_groups": 2,
+        "o_lora_rank": 32, "index_n_heads": 2, "index_head_dim": 32,
+        "mlp_layer_types": ["moe", "moe"], "partial_rotary_factor": 0.25}),
+    "glm-moe": ("glm4_moe", GROUPED),
+}
 # fmt: on
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -86,7 +89,7 @@ def read_config(folder):
 
 
 def write_16_bit(folder, name, **changes):
-    kind, sizes = DEEPSEEK_V4 if name == "deepseek-v4" else ARCHITECTURES[name]
+    kind, sizes = (ARCHITECTURES | OTHERS)[name]
     sizes = {key: value for key, value in (COMMON | sizes | changes).items() if value is not None}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(

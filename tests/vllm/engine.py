@@ -9,6 +9,7 @@ import traceback
 
 import torch
 from anyfp4 import nn
+from checkpoints import PROMPT
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import utils
@@ -86,7 +87,6 @@ for name in (
 ):
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
-PROMPT = [(37 * i + 11) % 125 + 3 for i in range(24)]
 OPTIONS = {
     "quantization": "anyfp4",
     "dtype": "float32",

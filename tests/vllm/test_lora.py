@@ -6,14 +6,12 @@ import cases
 import engine
 import pytest
 import torch
-from checkpoints import edited, expect_from_model, gpt_oss, quantized
-from safetensors.torch import save_file
+from checkpoints import edited, expect_from_model, gpt_oss, merge_an_adapter, quantized
 from tiny_models import dequantize
 from transformers import AutoModelForCausalLM
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.lora.request import LoRARequest
 
-RANK = 8
 TENSOR, EXPERT = {"ranks": 2}, {"ranks": 2, "enable_expert_parallel": True}
 
 
@@ -46,26 +44,6 @@ def _with_and_without(folder, llm):
     return adapted[0], engine.log_probabilities(llm)[0]
 
 
-def _merge_an_adapter(folder, on_experts, tensors):
-    """Writes it as PEFT does."""
-    torch.manual_seed(0)
-    adapter = {}
-    for key, weight in tensors.items():
-        module = key.removesuffix(".weight")
-        if not module.endswith("_proj") or (".experts." in key and not on_experts):
-            continue
-        matrices = weight.mT if weight.ndim == 3 else weight[None]
-        count, rows, columns = matrices.shape
-        a, b = torch.randn(count, RANK, columns) / 8, torch.randn(count, rows, RANK) * weight.std()
-        matrices += b @ a
-        if weight.ndim == 3:
-            module = module.replace("gate_up_proj", "base_layer").removesuffix(".down_proj")
-        pair = {"A": a.flatten(0, 1), "B": b.permute(1, 2, 0).flatten(1).contiguous()}
-        adapter |= {f"base_model.model.{module}.lora_{x}.weight": own for x, own in pair.items()}
-    save_file(adapter, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 8, "target_modules": []}')
-
-
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -80,7 +58,7 @@ def _merge_an_adapter(folder, on_experts, tensors):
 def test_lora_matches_the_merged_model(tmp_path, name, options):
     folder = gpt_oss(tmp_path) if name == "gpt-oss" else cases.FIXTURES / name
     plain = dequantize(folder, tmp_path / "dequantized")
-    merge = partial(_merge_an_adapter, tmp_path, "lora_target_modules" not in options)
+    merge = partial(merge_an_adapter, tmp_path, "lora_target_modules" not in options)
     merged = edited(plain, tmp_path / "merged", merge)
     job = partial(_with_and_without, tmp_path)
     results = engine.run(folder, job=job, before=_supply_kernels, enable_lora=True, **options)
