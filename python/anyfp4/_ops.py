@@ -72,7 +72,7 @@ def _packed_moe(
     return layer_on(storage, form)._route(x, ids, weights, expert_map, shared_weights)
 
 
-def _router_logits(
+def logits_of_any_batch(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     if x.numel() // x.shape[-1] * len(weight) > MOST_LOGITS:
@@ -110,7 +110,7 @@ _define(
 _define(
     "router_logits",
     "Tensor x, Tensor weight, Tensor? bias",
-    _router_logits,
+    logits_of_any_batch,
     lambda x, weight, bias: _fake_linear(x, len(weight)),
 )
 

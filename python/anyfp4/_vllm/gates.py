@@ -1,6 +1,6 @@
-"""A router's GEMM on our kernel, where vLLM would call cuBLAS.
+"""A router's GEMM on our kernel, for decode batches.
 
-For a decode batch that takes a third as long as the experts do, and nothing can start under it.
+cuBLAS takes a third as long over it as one token's experts take.
 """
 
 from typing import Any
@@ -9,12 +9,16 @@ import torch
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
+from .._ops import logits_of_any_batch
 from .parents import parent_of
 
 
 class GateMethod(UnquantizedLinearMethod):  # type: ignore[misc]
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return torch.ops.anyfp4.router_logits(x, layer.weight, bias)
+        if torch.compiler.is_compiling():
+            return torch.ops.anyfp4.router_logits(x, layer.weight, bias)
+        # An op costs the host time, and in a prefill that barely keeps ahead of the GPU.
+        return logits_of_any_batch(x, layer.weight, bias)
 
 
 def take_beside(runner: Any) -> None:
