@@ -6,7 +6,7 @@ import cases
 import engine
 import pytest
 import torch
-from anyfp4._vllm import all_to_all, moe
+from anyfp4._vllm import all_to_all
 from checkpoints import expect_from_pretrained
 from vllm.model_executor.layers.fused_moe import prepare_finalize
 
@@ -35,7 +35,8 @@ class Widening(prepare_finalize.BatchedPrepareAndFinalize):
 
     def prepare(self, a1, *rest, **options):
         batch, scales, meta, *routing = super().prepare(a1, *rest, **options)
-        batch[torch.arange(batch.shape[1]) >= meta.expert_num_tokens[:, None]] = torch.nan
+        counts = meta.expert_num_tokens[: len(batch), None]
+        batch[torch.arange(batch.shape[1]) >= counts] = torch.nan
         return torch.nn.functional.pad(batch, (0, 32), value=torch.nan), scales, meta, *routing
 
     def finalize(self, output, results, *rest):
@@ -43,21 +44,26 @@ class Widening(prepare_finalize.BatchedPrepareAndFinalize):
         super().finalize(output, results[..., : output.shape[1]], *rest)
 
 
-def _keep_shared_experts_apart():
-    """As happens where the back end is known at load."""
-    moe.Fp4MoeMethod._can_take_shared = lambda _: False
+def _batch_by_expert():
+    """No back end of that form runs on a CPU. With this one, vLLM sums over the ranks itself."""
 
+    def transport_for(layer):
+        return Widening(64, layer.local_num_experts, 1, rank=layer.moe_config.ep_rank)
 
-def _batched(llm):
-    for layer in _experts(llm):
-        transport = Widening(len(engine.PROMPT), layer.local_num_experts, 1, rank=0)
-        layer.quant_method.moe_kernel = all_to_all.kernel_between(transport, layer)
-    return engine.log_probabilities(llm)[0]
+    all_to_all.is_used, all_to_all.transport_for = lambda _: True, transport_for
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_batched_form(name):
-    rows = engine.run(cases.FIXTURES / name, job=_batched, before=_keep_shared_experts_apart)
+def test_the_batched_form_on_two_ranks(name):
+    options = {"ranks": 2, "enable_expert_parallel": True, "max_num_batched_tokens": 64}
+    rows, transports = engine.run(
+        cases.FIXTURES / name,
+        job=_with_transports,
+        before=_batch_by_expert,
+        max_num_seqs=1,
+        **options,
+    )
+    assert transports == ["Widening"]
     expect_from_pretrained(cases.FIXTURES / name, rows)
 
 
