@@ -91,6 +91,7 @@ def random_tensors(
 def declaration_of(skeleton: Any, for_engine: bool) -> dict[str, Any]:
     if skeleton.config.model_type == "gpt_oss":
         return {"quant_method": "mxfp4"}
+    # Only real ones: to vLLM, a dense MLP's "mlp.gate" would name its gate_up_proj too.
     routers = [name for name, _ in skeleton.named_modules() if name.endswith(".gate")]
     return {
         "quant_method": "modelopt",
