@@ -43,6 +43,11 @@ def dtype_code(name: str, array: Array, allowed: dict[str, int]) -> int:
     return code
 
 
+def require_dtype_of_x(x: Array, name: str, array: Array) -> None:
+    if dtype_name(array) != dtype_name(x):
+        raise TypeError(f"{name} must be {x.dtype}, as x is, not {array.dtype}")
+
+
 def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray) else _name_of(array.device)
 

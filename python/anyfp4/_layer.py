@@ -168,8 +168,7 @@ class Layer:
 
     def _check_like(self, x: Array, name: str, array: Array, shape: tuple[int, ...]) -> None:
         _arrays.require_on(self.device, name, array)
-        if _arrays.dtype_name(array) != _arrays.dtype_name(x):
-            raise TypeError(f"{name} must be {x.dtype}, as x is, not {array.dtype}")
+        _arrays.require_dtype_of_x(x, name, array)
         if tuple(array.shape) != shape:
             raise ValueError(f"{name} must be {list(shape)}, not {list(array.shape)}")
 

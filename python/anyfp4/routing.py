@@ -169,8 +169,7 @@ def _require_beside(name: str, array: Array, other_name: str, other: Array) -> N
 
 def _require_like_x(name: str, array: Array, x: Array) -> None:
     _require_beside(name, array, "x", x)
-    if _arrays.dtype_name(array) != _arrays.dtype_name(x):
-        raise TypeError(f"{name} must be {x.dtype}, as x is, not {array.dtype}")
+    _arrays.require_dtype_of_x(x, name, array)
 
 
 def _per_token(name: str, marks: Array | None, logits: Array) -> Array | None:

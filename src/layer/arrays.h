@@ -17,11 +17,25 @@ inline void require_stride(const char* name, int64_t stride, int64_t width) {
           "{} is {}, but a row has {} elements", name, stride, width);
 }
 
-// The bytes from the first element of a matrix to its last.
+inline void require_aligned_rows_of_x(int64_t stride, bool on_gpu) {
+  require(!on_gpu || stride % 8 == 0,
+          "the rows of x must start at multiples of 16 bytes, but x_stride is {}", stride);
+}
+
+inline void require_shape_of_logits(int64_t tokens, int experts) {
+  require(tokens >= 0 && tokens <= kMaxDimension, "tokens must be 0 to {}, not {}", kMaxDimension,
+          tokens);
+  require(experts >= 1 && experts <= kMaxExperts, "experts must be 1 to {}, not {}", kMaxExperts,
+          experts);
+}
+
+// The bytes from the first element of a matrix to its last. A null one has none.
 struct Extent {
   Extent(const void* data, int64_t rows, int64_t stride, int64_t width, int64_t element_bytes)
       : start(reinterpret_cast<uintptr_t>(data)),
-        end(start + ((rows - 1) * (stride != 0 ? stride : width) + width) * element_bytes) {}
+        end(data == nullptr
+                ? start
+                : start + ((rows - 1) * (stride != 0 ? stride : width) + width) * element_bytes) {}
 
   bool overlaps(const Extent& other) const { return start < other.end && other.start < end; }
 

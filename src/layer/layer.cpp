@@ -170,8 +170,7 @@ void Layer::validate_arrays(const Call& call, size_t workspace_bytes) const {
   require_array("out", call.out, element);
   require_stride("x_stride", call.x_stride, inputs());
   require_stride("out_stride", call.out_stride, outputs());
-  require(!on_gpu || call.x_stride % 8 == 0,
-          "the rows of x must start at multiples of 16 bytes, but x_stride is {}", call.x_stride);
+  require_aligned_rows_of_x(call.x_stride, on_gpu);
   require(call.workspace_bytes >= workspace_bytes, "the workspace has {} bytes; this call needs {}",
           call.workspace_bytes, workspace_bytes);
   if (workspace_bytes > 0) require_array("workspace", call.workspace, 16);
@@ -204,8 +203,7 @@ void Layer::validate_adapter(const Call& call, std::span<const Extent> others) c
   require(problem_.is_moe(), "only an MoE layer takes an addend or an intermediate");
   const int64_t element = bytes_of(call.dtype);
   const auto checked = [&](const char* name, const void* array, int64_t width) {
-    if (array == nullptr) return Extent(nullptr, 1, 0, 0, element);
-    require_array(name, array, device_->is_gpu() ? 16 : element);
+    if (array != nullptr) require_array(name, array, device_->is_gpu() ? 16 : element);
     const Extent own(array, call.tokens * call.routing.top_k, 0, width, element);
     require(std::ranges::none_of(others, [&](const Extent& other) { return own.overlaps(other); }),
             "{} must not overlap x, out or the workspace", name);

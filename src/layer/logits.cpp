@@ -8,10 +8,7 @@ namespace anyfp4::core {
 namespace {
 
 void validate_shape(const LogitsStep& step, bool on_gpu) {
-  require(step.tokens >= 0 && step.tokens <= kMaxDimension, "tokens must be 0 to {}, not {}",
-          kMaxDimension, step.tokens);
-  require(step.experts >= 1 && step.experts <= kMaxExperts, "experts must be 1 to {}, not {}",
-          kMaxExperts, step.experts);
+  require_shape_of_logits(step.tokens, step.experts);
   require(step.inputs >= 8 && step.inputs <= kMaxDimension && step.inputs % 8 == 0,
           "inputs must be a multiple of 8, up to {}, not {}", kMaxDimension, step.inputs);
   require(step.dtype <= (on_gpu ? Dtype::kFp16 : Dtype::kFp32),
@@ -19,8 +16,7 @@ void validate_shape(const LogitsStep& step, bool on_gpu) {
   require(step.logits_dtype == step.dtype || step.logits_dtype == Dtype::kFp32,
           "logits must be FP32 or have the dtype of x, not {}", name_of(step.logits_dtype));
   require_stride("x_stride", step.x_stride, step.inputs);
-  require(!on_gpu || step.x_stride % 8 == 0,
-          "the rows of x must start at multiples of 16 bytes, but x_stride is {}", step.x_stride);
+  require_aligned_rows_of_x(step.x_stride, on_gpu);
 }
 
 void validate_arrays(const LogitsStep& step, bool on_gpu) {
@@ -32,7 +28,7 @@ void validate_arrays(const LogitsStep& step, bool on_gpu) {
   const Extent logits(step.logits, step.tokens, 0, step.experts, bytes_of(step.logits_dtype));
   require(!logits.overlaps({step.x, step.tokens, step.x_stride, step.inputs, element}) &&
               !logits.overlaps({step.weight, step.experts, 0, step.inputs, element}) &&
-              !logits.overlaps({step.bias, 1, 0, step.bias != nullptr ? step.experts : 0, element}),
+              !logits.overlaps({step.bias, 1, 0, step.experts, element}),
           "logits must not overlap x, weight or bias");
 }
 

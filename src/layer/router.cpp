@@ -10,10 +10,7 @@ namespace anyfp4::core {
 namespace {
 
 void validate(const RouteStep& step) {
-  require(step.tokens >= 0 && step.tokens <= kMaxDimension, "tokens must be 0 to {}, not {}",
-          kMaxDimension, step.tokens);
-  require(step.experts >= 1 && step.experts <= kMaxExperts, "experts must be 1 to {}, not {}",
-          kMaxExperts, step.experts);
+  require_shape_of_logits(step.tokens, step.experts);
   require(step.groups >= 1 && step.experts % step.groups == 0,
           "{} experts can't be split into {} equal groups", step.experts, step.groups);
   require(step.top_groups >= 1 && step.top_groups <= step.groups,
@@ -37,7 +34,7 @@ void validate(const RouteStep& step) {
   const Extent weights(step.weights, step.tokens, 0, step.top_k, 4);
   require(!ids.overlaps(weights) && !ids.overlaps(logits) && !weights.overlaps(logits),
           "logits, expert_ids and expert_weights must not overlap");
-  const Extent padding(step.padding, 1, 0, step.padding != nullptr ? step.tokens : 0, 1);
+  const Extent padding(step.padding, 1, 0, step.tokens, 1);
   require(!padding.overlaps(ids) && !padding.overlaps(weights),
           "padding must not overlap expert_ids or expert_weights");
 }

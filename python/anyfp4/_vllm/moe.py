@@ -155,7 +155,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._router = runner.router
         options = routing.options_of(self._router)
         if options and routing.agrees(self._router, options, device):
-            self._routing = options
+            self._routing, self._most_routed = options, routing.most_tokens(self.moe)
 
     @property
     def is_monolithic(self) -> bool:
@@ -217,11 +217,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
     ) -> torch.Tensor:
-        if (
-            self._routing
-            and not torch.compiler.is_compiling()
-            and len(x) <= routing.most_tokens(self.moe)
-        ):
+        if self._routing and not torch.compiler.is_compiling() and len(x) <= self._most_routed:
             padding = routing.padding_of(len(x))
             return layer.anyfp4.layer.from_logits(
                 x, router_logits, padding=padding, **self._routing
