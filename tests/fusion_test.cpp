@@ -143,7 +143,8 @@ TEST_P(DeviceTest, SmallLayersFromLogitsGiveTheSameBits) {
   LayerSpec spec = random().moe(sized(kFormats[0], 32, 64), 40, ActivationKind::kSwiglu);
   random().add_shared(spec, 32);
   const Memory marks = upload_bytes<uint8_t>(backend(), std::array<uint8_t, 3>{1, 0, 2});
-  for (const auto& [tokens, padded] : {std::pair{int64_t{1}, false}, {1, true}, {3, true}}) {
+  for (const auto& [tokens, padded] :
+       {std::pair{int64_t{1}, false}, {3, false}, {1, true}, {3, true}}) {
     const RouteStep options{.dtype = Dtype::kBf16,
                             .tokens = tokens,
                             .experts = 40,
