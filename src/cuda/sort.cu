@@ -140,9 +140,9 @@ __global__ void __launch_bounds__(kSortThreads) sort(const __grid_constant__ Sor
   }
 }
 
-// For a decode batch. Among a model's other kernels its code is never in the SM's cache, and each
-// instruction costs more to fetch than to run. So this takes a fifth as many: a thread keeps its
-// one slot's place among those of its expert, and only an expert of several tiles needs divisions.
+// For a decode batch, whose GEMM waits on every instruction here. A thread keeps its one slot's
+// place among those of its expert, so the ids are read once, and only an expert of several tiles
+// needs divisions.
 __global__ void __launch_bounds__(kSortThreads) short_sort(const __grid_constant__ SortStep step) {
   __shared__ int counters[kSortThreads];
   if (step.starts_next_early) ptx::let_next_kernel_start();
