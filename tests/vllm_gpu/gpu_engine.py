@@ -53,8 +53,10 @@ def storage_of(llm):
 def _child(pipe, job, folder, options, environment):
     os.environ.update(environment)
     try:
+        from anyfp4._vllm import memory
         from vllm import LLM
 
+        memory.SLAB_BYTES = 1 << 15  # So that even these models have a few.
         pipe.send(job(LLM(str(folder), **OPTIONS | options)))
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))

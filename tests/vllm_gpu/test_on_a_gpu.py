@@ -10,6 +10,7 @@ from tiny_models import dequantize
 from transformers import AutoModelForCausalLM
 
 SIZES = {"head_dim": 128}
+LARGE = {"hidden_size": 2048, "moe_intermediate_size": 2560, "num_hidden_layers": 6}
 BATCHES = (1, 5, 100)  # The last two are padded to the size of a graph.
 
 
@@ -37,7 +38,7 @@ def _in_each_batch(llm):
     [
         ("qwen3", "_Taken"),  # activation
         ("qwen3-moe", "GateMethod"),
-        ("glm-moe", "Fp4MoeMethod"),
+        ("glm-moe", "_Moved"),  # shared expert
         ("gpt-oss", "GateMethod"),
     ],
 )
@@ -81,6 +82,21 @@ def test_sleep_frees_our_weights_and_waking_gives_the_same_bits(tmp_path):
     before, after, freed = run(checkpoint(tmp_path), _around_a_sleep, enable_sleep_mode=True)
     assert freed == {True}
     assert after == before
+
+
+def _pool_and_weights(llm):
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    ((pool, _),) = CuMemAllocator.get_instance().allocator_and_pools["weights"]
+    held = sum(own["total_size"] for own in pool.snapshot())
+    return held, sum(own.nbytes for own in storage_of(llm))
+
+
+def test_sleep_modes_pool_never_holds_the_checkpoints_weights_too(tmp_path):
+    """It keeps all that it ever held. With them, that would be over twice the packed weights."""
+    folder = quantized(tmp_path, "qwen3-moe", "nvfp4", **SIZES, **LARGE)
+    held, packed = run(folder, _pool_and_weights, enable_sleep_mode=True, enforce_eager=True)
+    assert packed < held < 2 * packed
 
 
 def _in_torchs_memory(llm):

@@ -28,6 +28,7 @@ class Options:
     balanced: bool  # whether experts move between ranks
     may_route: bool  # in vLLM's place
     adapted: bool  # whether LoRA may reach the layer
+    pooled: bool  # whether weights load inside sleep mode's pool
     dummy: bool
     sharded: bool
 
@@ -53,6 +54,7 @@ def options_for(kind: str, prefix: str) -> Options:
         # Our router's last bits aren't vLLM's, and it doesn't report the experts that it chose.
         may_route=not (envs.VLLM_BATCH_INVARIANT or balanced or config.aux_output_config.enabled),
         adapted=_is_adapted(config.lora_config, kind, prefix),
+        pooled=config.model_config.enable_cumem_allocator,
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),
     )

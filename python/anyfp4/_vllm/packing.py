@@ -12,6 +12,7 @@ from vllm.utils import torch_utils
 from .._engines import most_bits
 from .._native import CheckpointError
 from .loading import Stored
+from .memory import gather
 
 # A sharded state is loaded without the checkpoint, so it keeps what the reader had said, as JSON.
 SETTINGS = "anyfp4_settings"
@@ -73,10 +74,16 @@ class Packing:
             raise first.error(str(error)) from error
         for stored in self._matrices:
             stored.release()
-        if make is not None and any(stored.is_offloaded() for stored in self._matrices):
-            packed = layer.anyfp4.layer
-            layer.anyfp4.layer = packed._on([_in_host_memory(own) for own in packed.storage])
+        if make is not None:
+            self._place(layer.anyfp4)
         layer._register_state_dict_hook(self._restore)
+
+    def _place(self, module: Any) -> None:
+        packed = module.layer
+        if any(stored.is_offloaded() for stored in self._matrices):
+            module.layer = packed._on([_in_host_memory(own) for own in packed.storage])
+        elif packed.device != "cpu":
+            gather(packed)
 
     def _restore(self, _layer: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
         """vLLM loads a sharded state into the parameters, before anything is packed."""

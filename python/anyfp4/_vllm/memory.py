@@ -1,0 +1,59 @@
+"""Keeps torch's allocator from holding more than the packed weights. The rest is the KV cache's."""
+
+import math
+import weakref
+from itertools import accumulate
+
+import torch
+from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
+
+from .._layer import Layer
+from .._storage import empty_bytes
+
+# A slab loses less than 2 MiB, and making one takes twice its size for a moment.
+SLAB_BYTES = 1 << 30
+ALIGNMENT = 512  # as torch's own
+
+_scattered: list[weakref.ref[Layer]] = []
+
+
+def gather(layer: Layer) -> None:
+    """Moves its storage into one allocation with that of its neighbours, once they fill a slab.
+
+    torch rounds a large array up to 2 MiB, and fits smaller ones into segments of 20 MiB. That
+    suits a checkpoint's tensors, but not packed weights, which are a little larger.
+    """
+    _scattered.append(weakref.ref(layer))
+    layers = [own for ref in _scattered if (own := ref()) and own.device == layer.device]
+    arrays = [array for own in layers for array in own.storage]
+    *starts, end = accumulate((own.nbytes + -own.nbytes % ALIGNMENT for own in arrays), initial=0)
+    if end < SLAB_BYTES:
+        return
+    _scattered.clear()
+    try:
+        slab = empty_bytes(layer.device, end).untyped_storage()
+    except MemoryError:
+        return  # They work where they are.
+    for array, start in zip(arrays, starts, strict=True):
+        # A slice of a storage keeps the slab alive, but to torch.compile it aliases nothing.
+        piece = slab[start : start + array.nbytes]
+        array.set_(array.new_empty(0).set_(piece).view_as(array).copy_(array))
+    for own in layers:
+        own.refresh()
+
+
+class _FromTheDriver:
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        runtime = CudaRTLibrary()
+        pointer = runtime.cudaMalloc(math.prod(shape))
+        weakref.finalize(self, runtime.cudaFree, pointer).atexit = False
+        array = {"shape": shape, "typestr": "|u1", "data": (pointer.value, False), "version": 2}
+        self.__cuda_array_interface__ = array
+
+
+def bytes_to_load_into(shape: tuple[int, ...], pooled: bool) -> torch.Tensor:
+    """Sleep mode's pool gives nothing back until the model has loaded, and packed weights don't fit
+    where the checkpoint's lay. If these were in it, a model would need twice its size."""
+    if pooled and torch.get_default_device().type == "cuda" and math.prod(shape) > 0:
+        return torch.as_tensor(_FromTheDriver(shape))
+    return torch.empty(shape, dtype=torch.uint8)
