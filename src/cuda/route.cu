@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(32 * kRouteWarps)
   const BlockRouter router(step, choice, scratch, threadIdx.y, kRouteWarps);
   router.prepare();
   ptx::follow_previous_kernel();
-  // Its load is in flight with those of the logits.
+  // is_padding() would wait for this load. As it is, those of the logits follow it at once.
   const uint8_t padding = step.padding != nullptr ? read_routing(step.padding + blockIdx.x) : 0;
   router.choose(blockIdx.x);
   if (threadIdx.y > 0) return;

@@ -86,6 +86,15 @@ __global__ void __launch_bounds__(kSortThreads) count(const __grid_constant__ So
   }
 }
 
+// For `threads` threads together. The tiles that no expert needs are left empty.
+__device__ void end_tiles(const Schedule& schedule, Counts used, int thread, int threads) {
+  if (thread == 0) *schedule.tally = {used.tiles, used.slots};
+#pragma unroll 1
+  for (int tile = used.tiles + thread; tile < schedule.tile_count; tile += threads) {
+    schedule.tiles[tile] = {};
+  }
+}
+
 __device__ __forceinline__ void sort_with(const SortStep& step, int* counters) {
   const Schedule& schedule = step.schedule;
   const int experts = step.routing.experts;
@@ -115,11 +124,7 @@ __device__ __forceinline__ void sort_with(const SortStep& step, int* counters) {
       schedule.cut({expert, end.slots - rows, rows}, schedule.tiles + end.tiles - own.tiles);
     }
   }
-  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
-  if (thread == 0) *schedule.tally = {done.tiles, done.slots};
-  for (int tile = done.tiles + thread; tile < schedule.tile_count; tile += gridDim.x * blockDim.x) {
-    schedule.tiles[tile] = {};
-  }
+  end_tiles(schedule, done, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
   __syncthreads();
   for_each_slot(step, [&](int slot, int expert) {
     const int row = expert >= 0 ? atomicAdd(&counters[expert], 1) : -1;
@@ -164,11 +169,7 @@ __global__ void __launch_bounds__(kSortThreads) short_sort(const __grid_constant
   const TokenTile all{own, end.slots - rows, rows};
   counters[own] = all.first;
   if (tiles == 1) schedule.tiles[end.tiles - 1] = all;
-  if (own == 0) *schedule.tally = {total.tiles, total.slots};
-#pragma unroll 1
-  for (int tile = total.tiles + own; tile < schedule.tile_count; tile += blockDim.x) {
-    schedule.tiles[tile] = {};
-  }
+  end_tiles(schedule, total, own, blockDim.x);
   __syncthreads();
   const int row = expert >= 0 ? counters[expert] + before : -1;
   if (own < schedule.slots) schedule.row_of_slot[own] = row;

@@ -3,7 +3,7 @@
 // gets it. All of this is for the tiled layout.
 #pragma once
 
-#include "cuda/jobs/params.h"
+#include "cuda/jobs/shared.cuh"
 #include "cuda/ptx/memory.cuh"
 
 namespace anyfp4::core::jobs {
@@ -57,8 +57,8 @@ __device__ inline void read_first_job(const Params& params) {
   const Schedule& schedule = params.gemms[0].step.schedule;
   if (params.first_tiles != FirstTiles::kFromSort) return;
   if (first_tile(params) >= schedule.tile_count) return;
-  const int4 tile = __ldcg(reinterpret_cast<const int4*>(schedule.tiles + first_tile(params)));
-  if (tile.z > 0) prefetch_first_job(params, tile.x);
+  const TokenTile tile = load_tile(schedule.tiles + first_tile(params));
+  if (tile.count > 0) prefetch_first_job(params, tile.expert);
 }
 
 }  // namespace anyfp4::core::jobs

@@ -23,7 +23,8 @@ class Loader {
       kRowBytes < kStepBytes ? ceil_div(kKernel.tokens, kLoaderThreads) : 0;
   static constexpr int kPieces = kRowBytes / 16;
   static constexpr bool kSwizzled = kPieces == 8;
-  static constexpr int kPassTokens = kLoaderThreads / kPieces;
+  // In a *pass* each thread copies one piece, and the pieces follow each other in shared memory.
+  static constexpr int kMostPasses = ceil_div(kKernel.tokens * kPieces, kLoaderThreads);
   static constexpr int kRoundStages = 4 / Memory::kSteps;  // between updates of the addresses
   static constexpr int kStageBytes = Memory::kSteps * kStepBytes;  // of a row of x
   static_assert(Memory::kSteps == 1 || !(kDesign.serves_linear || kDesign.in_records()));
@@ -33,7 +34,6 @@ class Loader {
       : params_(params), shared_(shared), warp_(warp), ring_(shared.stage_ring()) {}
 
   __device__ __forceinline__ void run() {
-    constexpr int kStep = 2 * kPassTokens;
     for (auto jobs = shared_.job_ring();; jobs.advance()) {
       jobs.wait_until_full();
       const Job<Config>& job = shared_.rest.jobs[jobs.stage()];
@@ -43,8 +43,10 @@ class Loader {
         load_to_quantize(job, tokens);
         continue;
       }
-      with_constant<kStep, round_up(kKernel.tokens, kStep), kStep>(
-          tokens, [&]<int kWidth>() { load<kWidth / kPassTokens>(job, tokens); });
+      constexpr int kStep = 2 * kLoaderThreads;
+      with_constant<kStep, round_up(kKernel.tokens * kPieces, kStep), kStep>(
+          tokens * kPieces,
+          [&]<int kAll>() { load<std::min(kAll / kLoaderThreads, kMostPasses)>(job, tokens); });
     }
     // A thread's copies must not outlive it.
     ptx::commit_copies();
@@ -83,7 +85,10 @@ class Loader {
     const uint32_t thread = 32 * warp_ + threadIdx.x;
     const uint32_t token = kSwizzled ? 4 * warp_ + threadIdx.x / 8 : thread / kPieces;
     const uint32_t piece = (kSwizzled ? threadIdx.x : thread) % kPieces;
-    const bool copies = kSwizzled || token < kPassTokens;
+    const auto token_in = [&](int pass) {
+      return token + (piece + pass * kLoaderThreads) / kPieces;
+    };
+    const auto piece_in = [&](int pass) { return (piece + pass * kLoaderThreads) % kPieces; };
     const auto* x = static_cast<const uint8_t*>(gemm.step.x) + first_step * kStepBytes;
     const auto stride = static_cast<uint32_t>((kKernel.quantizes() ? 1 : 2) * gemm.step.x_stride);
     const bool gathers = gemm.step.stage == Stage::kExpertsUp;
@@ -94,7 +99,7 @@ class Loader {
     const uint8_t* from[kPasses + kScalePasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      from[pass] = ptx::offset_by(x + 16 * piece, row_at(token + pass * kPassTokens), stride);
+      from[pass] = ptx::offset_by(x + 16 * piece_in(pass), row_at(token_in(pass)), stride);
     }
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {
@@ -125,12 +130,10 @@ class Loader {
           for (int pass = 0; pass < kPasses; ++pass) {
             // With twelve tokens to a pass, every other one needs the other half of the swizzle.
             // Quantized rows are padded to whole steps.
-            ptx::copy_async<16>(
-                (stage_to ^ (kSwizzled ? pass % 2 * 64 : 0)) +
-                    (step * kKernel.tokens + pass * kPassTokens) * kRowBytes,
-                from[pass] + offset,
-                copies && (pass < kPasses - 2 || token + pass * kPassTokens < tokens),
-                kKernel.quantizes() || offset < bytes_left);
+            ptx::copy_async<16>((stage_to ^ (kSwizzled ? pass % 2 * 64 : 0)) +
+                                    step * kKernel.tokens * kRowBytes + pass * kLoaderThreads * 16,
+                                from[pass] + offset, pass < kPasses - 2 || token_in(pass) < tokens,
+                                kKernel.quantizes() || offset < bytes_left);
           }
         }
 #pragma unroll

@@ -76,23 +76,17 @@ class Scheduler {
       const int count = min(params_.gemms[0].step.schedule.slots - first, kKernel.tokens);
       return {place, {0, first, count}, tiles};
     }
-    const auto load = [&](uint32_t index) {
-      return __ldcg(reinterpret_cast<const int4*>(tile_at(index)));
-    };
-    if (params_.order.most_in_group == 1) {
-      const int4 only = load(place.tile);
-      return {place, {only.x, only.y, only.z}, 1};
-    }
+    if (params_.order.most_in_group == 1) return {place, load_tile(tile_at(place.tile)), 1};
     const uint32_t window = place.tile / 32 * 32;
     const uint32_t own = window + threadIdx.x;
-    const int4 loaded = own < tiles ? load(own) : int4{-1};
+    const TokenTile loaded = own < tiles ? load_tile(tile_at(own)) : TokenTile{-1};
     const auto of_tile = [&](int value) { return __shfl_sync(~0U, value, place.tile); };
-    const int expert = of_tile(loaded.x);
-    const uint32_t alike = __ballot_sync(~0U, loaded.x == expert);
+    const int expert = of_tile(loaded.expert);
+    const uint32_t alike = __ballot_sync(~0U, loaded.expert == expert);
     const uint32_t first = window + __ffs(alike) - 1;
     const uint32_t readers = __popc(alike);
     if (place.phase != kQuantizing) place = params_.order.in_group(place, first, first + readers);
-    return {place, {expert, of_tile(loaded.y), of_tile(loaded.z)}, readers};
+    return {place, {expert, of_tile(loaded.first), of_tile(loaded.count)}, readers};
   }
 
   // A short tile may leave it no row, and then there is no job.

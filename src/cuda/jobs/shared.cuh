@@ -15,6 +15,12 @@ constexpr int kLoaderThreads = 96;
 // Only through a shuffle does ptxas keep what follows from a value in uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// In one load, from L2.
+__device__ inline TokenTile load_tile(const TokenTile* tile) {
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(tile));
+  return {words.x, words.y, words.z};
+}
+
 // One tile of tokens times one block of rows, of either GEMM, or some of its tokens to quantize.
 template <typename Config>
 struct Job {
@@ -102,13 +108,15 @@ struct Shared {
 // Calls visit(stage) for each of a job's stages, and then releases it. For a consumer warp.
 template <typename Config, int kStages, typename Visitor>
 __device__ __forceinline__ void for_each_stage(Ring<kStages>& ring, int stages, Visitor visit) {
-#pragma unroll 1
-  for (; stages > 0; --stages, ring.advance()) {
+  ring.for_each(stages, [&] {
     ring.wait_until_full();
     visit(ring.stage());
-    __syncwarp();
-    if (Config::kDesign.releasing_lanes == 32 || ptx::elect()) ptx::arrive(ring.empty(), 1);
-  }
+    if constexpr (Config::kDesign.releasing_lanes == 1) {
+      __syncwarp();
+      if (!ptx::elect()) return;
+    }
+    ptx::arrive(ring.empty(), 1);
+  });
 }
 
 }  // namespace anyfp4::core::jobs

@@ -40,6 +40,26 @@ class Ring {
     parity_ ^= 1;
   }
 
+  // Calls visit() at each of the next `count` stages, and so advances. Only the end of a lap pays
+  // for wrapping around.
+  template <typename Visitor>
+  __device__ __forceinline__ void for_each(uint32_t count, Visitor visit) {
+    static_assert(kStride == 1);
+#pragma unroll 1
+    while (count > 0) {
+      // With min(), this would leave the uniform registers.
+      const uint32_t end = count < kStages - stage_ ? stage_ + count : kStages;
+      count -= end - stage_;
+#pragma unroll 1
+      do visit();
+      while (++stage_ != end);
+      if (stage_ == kStages) {
+        stage_ = 0;
+        parity_ ^= 1;
+      }
+    }
+  }
+
  private:
   uint32_t barriers_;
   uint32_t stage_;

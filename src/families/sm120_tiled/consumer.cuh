@@ -44,7 +44,8 @@ class Consumer {
                                  int /*thread*/) {}
 
   __device__ Consumer(const jobs::Params& /*params*/, const Memory& shared, int warp)
-      : weights_(ptx::shared_address(shared.weights[0][warp])),
+      : warp_(warp),
+        weights_(ptx::shared_address(shared.weights[0][warp])),
         ring_(shared.stage_ring()),
         codes_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x % 8]) +
                            threadIdx.x / 8 * 16)),
@@ -59,9 +60,12 @@ class Consumer {
 #pragma unroll
       for (auto& eight : strip) eight[0] = eight[1] = eight[2] = eight[3] = 0;
     }
-    with_constant<kMultiple, kKernel.tokens, kMultiple>(tokens, [&]<int kWidth>() {
-      jobs::for_each_stage<Config>(ring_, steps,
-                                   [&](uint32_t stage) { add_stage<kWidth>(stage, sums); });
+    const int strips = warp_ + kKernel.row_warps < 4 * jobs::uniform(job.slabs) ? 2 : 1;
+    with_constant<1, kKernel.strips, 1>(strips, [&]<int kStrips>() {
+      with_constant<kMultiple, kKernel.tokens, kMultiple>(tokens, [&]<int kWidth>() {
+        jobs::for_each_stage<Config>(
+            ring_, steps, [&](uint32_t stage) { add_stage<kStrips, kWidth>(stage, sums); });
+      });
     });
   }
 
@@ -73,17 +77,16 @@ class Consumer {
   __device__ auto& ring() { return ring_; }
 
  private:
-  // A second strip that the job lacks gives junk, which nothing stores.
-  template <int kWidth>
+  template <int kStrips, int kWidth>
   __device__ __forceinline__ void add_stage(uint32_t stage, Sums& sums) const {
-    Operand a[kKernel.strips][2];
+    // Kept whole, these offsets stay in uniform registers, which a load adds for free.
+    const uint32_t weights = ptx::opaque(stage * uint32_t{sizeof(typename Memory::Weights)});
+    const uint32_t inputs = ptx::opaque(stage * uint32_t{sizeof(typename Memory::Inputs)});
+    Operand a[kStrips][2];
 #pragma unroll
-    for (int s = 0; s < kKernel.strips; ++s) {
-      weights_.read(
-          stage * sizeof(typename Memory::Weights) + s * kKernel.row_warps * Memory::kStripBytes,
-          a[s]);
+    for (int s = 0; s < kStrips; ++s) {
+      weights_.read(weights + s * kKernel.row_warps * Memory::kStripBytes, a[s]);
     }
-    const uint32_t inputs = stage * sizeof(typename Memory::Inputs);
 #pragma unroll
     for (int first = 0; first < kWidth; first += 32) {
       const auto b_scales =
@@ -99,15 +102,15 @@ class Consumer {
   }
 
   // Lane t of a quad has the scales of the t-th eight of 32 tokens.
-  template <int kLane>
+  template <int kLane, int kStrips>
   __device__ __forceinline__ void add_eight(uint32_t inputs, int eight,
-                                            const Operand (&a)[kKernel.strips][2],
-                                            uint64_t b_scales, Sums& sums) const {
+                                            const Operand (&a)[kStrips][2], uint64_t b_scales,
+                                            Sums& sums) const {
     uint32_t b[4];
     ptx::load_matrices(b, codes_ + inputs + 8 * eight * kRecordBytes);
     const auto add = [&]<int kMma>() {
 #pragma unroll
-      for (int s = 0; s < kKernel.strips; ++s) {
+      for (int s = 0; s < kStrips; ++s) {
         ptx::scaled_mma<kInput, scale_pair_of(kInput, kMma), kLane>(
             sums[s][eight], a[s][kMma].codes, a[s][kMma].scales, b[2 * kMma], b[2 * kMma + 1],
             b_scales >> 32 * kMma);
@@ -117,6 +120,7 @@ class Consumer {
     add.template operator()<1>();
   }
 
+  const int warp_;
   const Operands<kInput> weights_;
   Ring<Memory::kStages> ring_;
   const uint32_t codes_;  // of x, like the next
