@@ -25,8 +25,10 @@ def expect_from_logits(logits, rows, dtype=None):
     size = logits.square().mean().sqrt()
     if dtype == "bfloat16":
         # Two layers put about 40 roundings before a logit, each uniform within 2^-8 of its value.
+        # At a hidden size of 64 the tiny models' matrices don't amplify them.
         deviation = size * 40**0.5 * 2**-8 / 3**0.5
-        assert (actual - expected).square().mean().sqrt() <= deviation
+        error = (actual - expected).square().mean().sqrt()
+        assert error <= deviation, f"{error / deviation:.2f} times what rounding explains"
         tolerance = 6 * deviation
     else:
         tolerance = 64 * 8 * 2**-24 * size  # as in test_pretrained.py

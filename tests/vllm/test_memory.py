@@ -1,10 +1,15 @@
-"""Packed weights move into slabs, and stay the same layers."""
+"""What becomes of the memory that weights are loaded and packed into."""
 
 from itertools import pairwise
 
 import anyfp4
+import cases
+import engine
 import torch
-from anyfp4._vllm import memory
+from anyfp4._vllm import loading, memory
+from torch.multiprocessing.reductions import StorageWeakRef
+
+LOADED = []
 
 
 def weight(*shape):
@@ -36,6 +41,24 @@ def test_neighbours_share_a_slab_without_gaps(monkeypatch):
         assert distance == -(-array.nbytes // memory.ALIGNMENT) * memory.ALIGNMENT
     assert torch.equal(modules[0](x), before[0])
     assert torch.equal(modules[1](x, *routing), before[1])
+
+
+def _watch_what_is_loaded():
+    def watched(*shapes, **options):
+        arrays = memory.arrays_to_load_into(*shapes, **options)
+        LOADED.append(StorageWeakRef(arrays[0].untyped_storage()))
+        return arrays
+
+    loading.arrays_to_load_into = watched
+
+
+def _freed(_llm):
+    return {own.expired() for own in LOADED}
+
+
+def test_the_checkpoints_weights_are_freed_once_packed():
+    folder = cases.FIXTURES / cases.SPARSE
+    assert engine.run(folder, job=_freed, before=_watch_what_is_loaded) == {True}
 
 
 def test_without_room_for_a_slab_a_layer_stays_where_it_is(monkeypatch):

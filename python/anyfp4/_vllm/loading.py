@@ -9,7 +9,7 @@ import torch
 
 from .._native import CheckpointError
 from ..weight import Weight
-from .memory import bytes_to_load_into
+from .memory import arrays_to_load_into
 from .options import Options, unsupported
 
 MATRIX = ("codes", "scales")
@@ -74,9 +74,10 @@ class Stored:
 
     def add_matrix(self, shape: tuple[int, ...], load: Callable[..., object]) -> None:
         *rows, columns = shape
-        pooled = self.options.pooled
-        codes = bytes_to_load_into((*rows, columns // 2), pooled).zero_()
-        scales = bytes_to_load_into((*rows, columns // self.scheme.block), pooled).fill_(0xFF)
+        shapes = (*rows, columns // 2), (*rows, columns // self.scheme.block)
+        codes, scales = arrays_to_load_into(*shapes, pooled=self.options.pooled)
+        codes.zero_()
+        scales.fill_(0xFF)
         if self.scheme.format == "nvfp4":
             scales = scales.view(torch.float8_e4m3fn)
         for role, values in (("codes", codes), ("scales", scales)):

@@ -43,17 +43,23 @@ def gather(layer: Layer) -> None:
 
 
 class _FromTheDriver:
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, size: int) -> None:
         runtime = CudaRTLibrary()
-        pointer = runtime.cudaMalloc(math.prod(shape))
+        pointer = runtime.cudaMalloc(size)
         weakref.finalize(self, runtime.cudaFree, pointer).atexit = False
-        array = {"shape": shape, "typestr": "|u1", "data": (pointer.value, False), "version": 2}
+        array = {"shape": (size,), "typestr": "|u1", "data": (pointer.value, False), "version": 2}
         self.__cuda_array_interface__ = array
 
 
-def bytes_to_load_into(shape: tuple[int, ...], pooled: bool) -> torch.Tensor:
-    """Sleep mode's pool gives nothing back until the model has loaded, and packed weights don't fit
-    where the checkpoint's lay. If these were in it, a model would need twice its size."""
-    if pooled and torch.get_default_device().type == "cuda" and math.prod(shape) > 0:
-        return torch.as_tensor(_FromTheDriver(shape))
-    return torch.empty(shape, dtype=torch.uint8)
+def arrays_to_load_into(*shapes: tuple[int, ...], pooled: bool) -> list[torch.Tensor]:
+    """They are one allocation, since a small one would share its segment with tensors that stay.
+
+    Sleep mode's pool gives nothing back until the model has loaded, and packed weights don't fit
+    where the checkpoint's lay. If these were in it, a model would need twice its size.
+    """
+    sizes = [math.prod(shape) for shape in shapes]
+    if pooled and torch.get_default_device().type == "cuda" and any(sizes):
+        whole = torch.as_tensor(_FromTheDriver(sum(sizes)))
+    else:
+        whole = torch.empty(sum(sizes), dtype=torch.uint8)
+    return [own.view(shape) for own, shape in zip(whole.split(sizes), shapes, strict=True)]

@@ -66,7 +66,9 @@ def agrees(router: Any, options: dict[str, Any], device: str) -> bool:
     logits = torch.randn(shape, generator=seeded, dtype=torch.float32, device="cpu").to(device)
 
     def by_expert(ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(logits).scatter_(1, ids.long(), weights.float())
+        # On the host, since each kernel that torch loads keeps some of the GPU's memory.
+        zeros = torch.zeros_like(logits, device="cpu")
+        return zeros.scatter_(1, ids.cpu().long(), weights.cpu().float())
 
     weights, ids = router.select_experts(hidden_states=logits, router_logits=logits.clone())
     ours = by_expert(*route(logits, **options))
