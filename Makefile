@@ -23,7 +23,8 @@ CLANG_TIDY ?= clang-tidy-22
 TIDY := xargs -n 1 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 
 .PHONY: run check program package test test-build test-install test-vllm test-tensorrt test-twins
-.PHONY: test-aarch64 test-architectures test-newest-vllm test-vllm-gpu test-sglang
+.PHONY: test-aarch64 test-architectures test-newest-vllm test-vllm-gpu
+.PHONY: test-sglang test-sglang-gpu
 .PHONY: fit lint format sanitize fuzz dist
 
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
@@ -127,6 +128,11 @@ $(SGLANG)/ready: $(VENV)/ready tests/sglang/requirements.txt
 
 test-sglang: test-build $(SGLANG)/ready
 	PYTHONPATH=$(abspath $(BUILD))/python $(SGLANG)/bin/pytest tests/sglang
+
+# A Python of this build's version, with pytest, SGLang and its GPU kernels.
+SGLANG_PYTHON ?= python3
+test-sglang-gpu: test-build
+	PYTHONPATH=$(abspath $(BUILD))/python $(SGLANG_PYTHON) -m pytest tests/sglang_gpu
 
 # Edge-LLM's wheel, with its SM80 library for TensorRT 10, which alone loads on an older glibc. The
 # lean runtime stands in for TensorRT and, without a driver, the toolkit's stub for that.

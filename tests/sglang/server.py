@@ -12,21 +12,23 @@ import time
 
 import requests
 
-ON_A_CPU = [
-    *("--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch"),
-    *("--grammar-backend=none", "--disable-overlap-schedule"),
-    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
+SMALL = [
+    *("--sampling-backend=pytorch", "--grammar-backend=none"),
     *("--max-total-tokens=512", "--context-length=128", "--skip-server-warmup"),
+]
+ON_A_CPU = [
+    *("--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"),
+    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
 ]
 
 
 @contextlib.contextmanager
-def serving(folder, *options, ranks=1):
+def serving(folder, *options, ranks=1, place=ON_A_CPU):
     """Gives a function that posts to it. If it doesn't start, the error holds its log."""
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}", *ON_A_CPU]
-    command += ["--quantization=anyfp4", "--host=127.0.0.1", f"--port={port}", *options]
+    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}", *SMALL]
+    command += ["--quantization=anyfp4", "--host=127.0.0.1", f"--port={port}", *place, *options]
     key = secrets.token_hex()
     command += [f"--tp-size={ranks}", f"--admin-api-key={key}"]
     cores = "|".join(ranks * [str(min(os.sched_getaffinity(0)))])
