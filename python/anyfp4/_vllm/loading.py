@@ -75,7 +75,7 @@ class Stored:
     def add_matrix(self, shape: tuple[int, ...], load: Callable[..., object]) -> None:
         *rows, columns = shape
         shapes = (*rows, columns // 2), (*rows, columns // self.scheme.block)
-        codes, scales = arrays_to_load_into(*shapes, pooled=self.options.pooled)
+        codes, scales = arrays_to_load_into(*shapes, options=self.options)
         codes.zero_()
         scales.fill_(0xFF)
         if self.scheme.format == "nvfp4":

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import defaultdict
 from itertools import accumulate
 
 import torch
@@ -9,27 +10,29 @@ from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
 
 from .._layer import Layer
 from .._storage import empty_bytes
+from .options import Options
 
 # A slab loses less than 2 MiB, and making one takes twice its size for a moment.
 SLAB_BYTES = 1 << 30
 ALIGNMENT = 512  # as torch's own
 
-_scattered: list[weakref.ref[Layer]] = []
+# By engine, since another's CUDA graphs may already hold its layers' addresses.
+_scattered: defaultdict[str, list[weakref.ref[Layer]]] = defaultdict(list)
 
 
-def gather(layer: Layer) -> None:
+def gather(layer: Layer, engine: str) -> None:
     """Moves its storage into one allocation with that of its neighbours, once they fill a slab.
 
     torch rounds a large array up to 2 MiB, and fits smaller ones into segments of 20 MiB. That
     suits a checkpoint's tensors, but not packed weights, which are a little larger.
     """
-    _scattered.append(weakref.ref(layer))
-    layers = [own for ref in _scattered if (own := ref()) and own.device == layer.device]
+    _scattered[engine].append(weakref.ref(layer))
+    layers = [own for ref in _scattered[engine] if (own := ref()) and own.device == layer.device]
     arrays = [array for own in layers for array in own.storage]
     *starts, end = accumulate((own.nbytes + -own.nbytes % ALIGNMENT for own in arrays), initial=0)
     if end < SLAB_BYTES:
         return
-    _scattered.clear()
+    del _scattered[engine]
     try:
         slab = empty_bytes(layer.device, end).untyped_storage()
     except MemoryError:
@@ -51,15 +54,20 @@ class _FromTheDriver:
         self.__cuda_array_interface__ = array
 
 
-def arrays_to_load_into(*shapes: tuple[int, ...], pooled: bool) -> list[torch.Tensor]:
-    """They are one allocation, since a small one would share its segment with tensors that stay.
+def _bytes_to_load_into(size: int, options: Options) -> torch.Tensor:
+    """Sleep mode's pool gives nothing back until the model has loaded, and packed weights don't fit
+    where the checkpoint's lay. If these were in it, a model would need twice its size."""
+    if options.pooled and torch.get_default_device().type == "cuda" and size > 0:
+        return torch.as_tensor(_FromTheDriver(size))
+    return torch.empty(size, dtype=torch.uint8)
 
-    Sleep mode's pool gives nothing back until the model has loaded, and packed weights don't fit
-    where the checkpoint's lay. If these were in it, a model would need twice its size.
-    """
+
+def arrays_to_load_into(*shapes: tuple[int, ...], options: Options) -> list[torch.Tensor]:
+    """They are one allocation, since a small one would share its segment with tensors that stay.
+    But vLLM may offload only one of them, and must get its memory for that."""
     sizes = [math.prod(shape) for shape in shapes]
-    if pooled and torch.get_default_device().type == "cuda" and any(sizes):
-        whole = torch.as_tensor(_FromTheDriver(sum(sizes)))
+    if options.offloads:
+        arrays = [_bytes_to_load_into(size, options) for size in sizes]
     else:
-        whole = torch.empty(sum(sizes), dtype=torch.uint8)
-    return [own.view(shape) for own, shape in zip(whole.split(sizes), shapes, strict=True)]
+        arrays = _bytes_to_load_into(sum(sizes), options).split(sizes)
+    return [own.view(shape) for own, shape in zip(arrays, shapes, strict=True)]

@@ -22,12 +22,14 @@ ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Options:
+    engine: str  # tells it from others in the process
     precision: str | None  # None leaves it to the checkpoint
     static_scales: bool
     batch_invariant: bool
     balanced: bool  # whether experts move between ranks
     may_route: bool  # in vLLM's place
     adapted: bool  # whether LoRA may reach the layer
+    offloads: bool
     pooled: bool  # whether weights load inside sleep mode's pool
     dummy: bool
     sharded: bool
@@ -47,6 +49,7 @@ def options_for(kind: str, prefix: str) -> Options:
     # of kernels that suited the rank's first experts.
     asked = [own for own in (precision, asked_precision(), balanced and "a16") if own]
     return Options(
+        config.instance_id,
         most_bits(asked) if asked else None,
         static_scales,
         envs.VLLM_BATCH_INVARIANT,
@@ -54,6 +57,7 @@ def options_for(kind: str, prefix: str) -> Options:
         # Our router's last bits aren't vLLM's, and it doesn't report the experts that it chose.
         may_route=not (envs.VLLM_BATCH_INVARIANT or balanced or config.aux_output_config.enabled),
         adapted=_is_adapted(config.lora_config, kind, prefix),
+        offloads=config.offload_config.uva.cpu_offload_gb > 0,
         pooled=config.model_config.enable_cumem_allocator,
         dummy=config.load_config.load_format == "dummy",
         sharded=loads_sharded_state(),

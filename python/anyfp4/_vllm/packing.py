@@ -82,8 +82,8 @@ class Packing:
         packed = module.layer
         if any(stored.is_offloaded() for stored in self._matrices):
             module.layer = packed._on([_in_host_memory(own) for own in packed.storage])
-        elif packed.device != "cpu":
-            gather(packed)
+        else:
+            gather(packed, self._options.engine)
 
     def _restore(self, _layer: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
         """vLLM loads a sharded state into the parameters, before anything is packed."""
