@@ -151,6 +151,19 @@ void DeviceTest::expect_values(std::span<const float> actual, int64_t width, Dty
   }
 }
 
+void DeviceTest::expect_reference_from(const LayerSpec& spec, const Inputs& inputs,
+                                       bool (*wanted)(const Kernel&)) {
+  Reference reference(spec, inputs);
+  int runs = 0;
+  for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+    if (!wanted(layer.plan(trial.call()).kernel())) return;
+    layer.run(trial.call());
+    expect_match(reference, layer, trial);
+    ++runs;
+  });
+  EXPECT_GT(runs, 0);
+}
+
 void DeviceTest::expect_rows(const LayerSpec& spec, const Token& token,
                              const std::vector<double>& row) {
   for (const Dtype dtype : token.only ? std::vector{*token.only} : dtypes()) {

@@ -75,6 +75,10 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   static void expect_reference(const LayerSpec& spec, const Inputs& inputs,
                                int64_t most_tokens = INT64_MAX);
 
+  // The same for the kernels that are `wanted`, of which there must be one.
+  static void expect_reference_from(const LayerSpec& spec, const Inputs& inputs,
+                                    bool (*wanted)(const Kernel&));
+
   // At every batch size and dtype, each row must be `row` (padded with its last value), to one
   // rounding of the output. With fewer bits it must match the reference, which must be near `row`.
   static void expect_rows(const LayerSpec& spec, const Token& token,

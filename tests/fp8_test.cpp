@@ -181,5 +181,21 @@ TEST_P(DeviceTest, AnInputThatIsNotFiniteIsNotHidden) {
   }
 }
 
+// It has to get through the intermediate too, and must leave the other token alone.
+TEST_P(DeviceTest, AnExpertsInputThatIsNotFiniteIsNotHidden) {
+  for (const WeightShape& format : {kFormats[0], kFormats[2]}) {
+    const LayerSpec spec = random().moe(sized(format, 64, 64), 2, ActivationKind::kSwiglu);
+    for (const float bad : {INFINITY, NAN}) {
+      Inputs inputs = random_inputs(random(), spec, 2, 2, Dtype::kBf16);
+      inputs.x[64 + 5] = bad;
+      for_each_kernel(spec, inputs, [](const Layer& layer, const Trial& trial) {
+        backend().fill(trial.call().out, 0, size_t{2} * 64 * 2);
+        const std::vector<float> y = run(layer, trial);
+        for (size_t i = 0; i < y.size(); ++i) ASSERT_EQ(std::isfinite(y[i]), i < 64) << i;
+      });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace anyfp4::core

@@ -195,5 +195,40 @@ TEST_P(DeviceTest, SmallLayersInEveryCountOfPartsOfK) {
   }
 }
 
+// SM120's warps share out a job's tokens in one, two or four ways, by its slabs of rows and by
+// whether it has a gate. The experts' counts of tokens leave them every width.
+TEST_P(DeviceTest, JobsOfEveryCountOfSlabs) {
+  if (backend().device().capability < 100) GTEST_SKIP() << "needs a Blackwell GPU or a twin of one";
+  constexpr int kExperts = 19;
+  std::vector<int64_t> ids;
+  for (int expert = 0; expert < kExperts; ++expert) ids.insert(ids.end(), 7 * expert + 2, expert);
+  for (const WeightShape& format : {kFormats[0], kFormats[2]}) {
+    for (const ActivationKind kind : {ActivationKind::kSwiglu, ActivationKind::kRelu2}) {
+      for (int64_t slabs = 1; slabs <= 4; ++slabs) {
+        const int64_t width = slabs * (kind == ActivationKind::kSwiglu ? 32 : 64);
+        const LayerSpec spec =
+            random().moe(sized(format, width, 64 * (5 - slabs)), kExperts, kind, true);
+        Inputs inputs = random_inputs(random(), spec, std::ssize(ids), 1,
+                                      slabs % 2 == 0 ? Dtype::kBf16 : Dtype::kFp16);
+        inputs.ids = ids;
+        expect_reference_from(spec, inputs, is_persistent_on_blackwell);
+      }
+    }
+  }
+}
+
+// Its jobs are cut into four and into two, and the last tile leaves some pieces no token.
+TEST_P(DeviceTest, ALinearLayerWithAShortLastWave) {
+  const Device& device = backend().device();
+  if (device.capability < 100) GTEST_SKIP() << "needs a Blackwell GPU or a twin of one";
+  const int tile = device.has_tcgen05() ? 192 : 128;
+  for (const auto& [format, left] :
+       {std::pair{kFormats[0], 2}, {kFormats[2], device.sm_count / 2}}) {
+    const LayerSpec spec = random().linear(sized(format, 48, 64), true);
+    const int tokens = (device.sm_count + left) * tile - 70;
+    expect_reference_from(spec, random_inputs(random(), spec, tokens, 1, Dtype::kBf16), splits_k);
+  }
+}
+
 }  // namespace
 }  // namespace anyfp4::core

@@ -86,6 +86,23 @@ TEST(Schedule, AnExpertsTilesTakeEachBlockOfRowsTogether) {
   EXPECT_EQ(taken, "1a 2a 3a 1b 2b 3b 4a 5a 4b 5b ");
 }
 
+TEST(Schedule, ALastWaveIsCutOnlyWhereItsPiecesStillFit) {
+  const auto pieces = [](int jobs) { return 1 << jobs::LastWave::of(jobs, 20).halvings; };
+  EXPECT_EQ((std::array{pieces(5), pieces(40), pieces(45), pieces(46), pieces(50), pieces(51)}),
+            (std::array{1, 1, 4, 2, 2, 1}));
+  for (uint32_t count = 1; count < 100; ++count) {
+    const auto wave = jobs::LastWave::of(count, 20);
+    std::vector<uint32_t> quarters(count);  // a bit for each
+    uint32_t ticket = 0;
+    for (; wave.job(ticket) < count; ++ticket) {
+      const uint32_t each = wave.has(ticket) ? 4 >> wave.halvings : 4;
+      quarters[wave.job(ticket)] += ((1 << each) - 1) << (each < 4 ? each * wave.piece(ticket) : 0);
+    }
+    ASSERT_EQ(quarters, std::vector<uint32_t>(count, 15));
+    ASSERT_EQ(ceil_div(ticket, 20), ceil_div(count, 20));
+  }
+}
+
 TEST(Schedule, AnAtomicSumTakesPassesOnlyWhereTheySaveBytes) {
   const auto parts = [](const char* gpu, int64_t hidden, int64_t width, int64_t tokens) {
     const Problem problem{.down = {Format::kNvfp4, 16, hidden, width}, .tokens = tokens};

@@ -10,6 +10,9 @@ constexpr float kLargestFp4 = 6;
 
 constexpr bool is_block_scaled(InputFormat input) { return input >= InputFormat::kMxfp8; }
 
+// Of the block-scaled formats. E8M0 has all of FP32's exponents, and a NaN.
+constexpr bool has_row_scale(InputFormat input) { return input == InputFormat::kNvfp4; }
+
 template <typename Visitor>
 auto visit_block_scaled(InputFormat input, Visitor visitor) {
   if (input == InputFormat::kMxfp8) return visitor.template operator()<InputFormat::kMxfp8>();

@@ -7,6 +7,7 @@
 // takes the order in which a lane finds the weights, and that depends on their layout.
 #pragma once
 
+#include "format/block_scaled.h"
 #include "pack/block_order.h"
 #include "pack/packed.h"
 
@@ -26,6 +27,7 @@ struct Records {
 
   // A word for each chunk, while an MoE's intermediate waits for its rows' scales.
   constexpr int64_t wide_scale_bytes(int64_t row) const {
+    if (!has_row_scale(format)) return 0;
     return round_up(round_up(row, columns()) / kChunkColumns * 4, 16);
   }
 

@@ -13,9 +13,11 @@ struct Design {
   Layout layout = Layout::kTiled;
   int shared_bytes;
   int stage_steps = 1;
-  int token_multiple;  // A job's MMAs are as wide as the next multiple of this many tokens.
-  int open_jobs;       // the most that a block has at once
-  int slice_lines;     // see output.cuh
+  int token_multiple;   // A job's MMAs are as wide as the next multiple of this many tokens.
+  int open_jobs;        // the most that a block has at once
+  int slice_lines = 0;  // for a family that uses output.cuh
+  // Whether blocks share out an expert's rows evenly. Otherwise all but the last are full.
+  bool even_blocks = true;
   bool serves_linear;  // Without that, the kernel has no code for linear layers.
   // Of a consumer warp, that release a stage or a job: 1 or 32. One is enough after a
   // __syncwarp(), but racecheck doesn't see that, and would report the other lanes' reads.
@@ -24,6 +26,9 @@ struct Design {
   constexpr int strips() const { return kernel.row_warps * kernel.strips; }
   constexpr bool in_records() const { return is_block_scaled(kernel.input); }
   constexpr Records records() const { return {kernel.input, layout}; }
+
+  // Whether a row of x has a scale of its own, and so an MoE's GEMMs have a job between them.
+  constexpr bool scales_rows() const { return kernel.is_fp8() || has_row_scale(kernel.input); }
 
   // Jobs take whole bands of slabs, since the Blackwell layout keeps 128 rows' scales together.
   constexpr int band_slabs() const { return layout == Layout::kBlackwell ? 2 : 1; }

@@ -1,27 +1,22 @@
 // The persistent, warp-specialized kernel, which a family fits with its GPU's MMAs.
 //
-// Weights are the MMA's A operand and the tokens are its N. A *slab* is 64 rows, a strip to each
-// warp of a warpgroup, and the consumer warpgroups take a block's slabs in turn. An expert's count
+// Weights are the MMA's A operand and the tokens are its N. A *slab* is 64 rows. An expert's count
 // of tokens is known only on the device, so:
 //   - a job's MMAs are only as wide as its tokens need;
 //   - jobs differ in length, and blocks take them by ticket;
 //   - one launch can run both GEMMs, so that the second fills the first one's last wave.
-// The next job's stages are loaded during an epilogue, and a warpgroup that is done starts on them.
+// The next job's stages are loaded during an epilogue, and a warp that is done starts on them.
 //
 // A family's `Consumer` is a warp's way through the ring, and has:
-//   Config               see shared.cuh
-//   In                   the MMA's type of x, if that is 16 bits
-//   Sums                 [strip][eight tokens][4], as mma.sync has them
-//   Quantizer            run(), for a warp's part in a job between the GEMMs
-//   prepare()            for the whole block, before its first barrier
-//   ring()               its place there
-//   multiply()           a job, which leaves the sums of its first strip
-//   take_second_strip()  if it has two: puts the sums of the other in their place
+//   Config     see shared.cuh
+//   Quantizer  run(), for a warp's part in a job between the GEMMs
+//   prepare()  for the whole block, before its first barrier
+//   ring()     its place there
+//   run()      multiplies and stores its part of a job, or returns false if it has none
 #pragma once
 
 #include "cuda/jobs/head_start.cuh"
 #include "cuda/jobs/loader.cuh"
-#include "cuda/jobs/output.cuh"
 #include "cuda/jobs/scheduler.cuh"
 #include "cuda/ptx/grid.cuh"
 
@@ -29,26 +24,18 @@ namespace anyfp4::core::jobs {
 
 template <typename Consumer, typename Config>
 __device__ __forceinline__ void consume(const Params& params, Shared<Config>& shared, int warp) {
-  static constexpr Kernel kKernel = Config::kDesign.kernel;
   Consumer consumer(params, shared, warp);
-  Output<typename Consumer::In, Config> output(params, shared, warp);
   for (auto jobs = shared.job_ring();; jobs.advance()) {
     jobs.wait_until_full();
     const Job<Config>& job = shared.rest.jobs[jobs.stage()];
     const int tokens = uniform(job.tokens);
     if (tokens == 0) return;
     if (job.quantizes()) {
-      if constexpr (kKernel.quantizes()) {
+      if constexpr (Config::kDesign.scales_rows()) {
         Consumer::Quantizer::run(params, shared, job, warp, consumer.ring());
       }
-    } else if (warp / 4 < uniform(job.slabs)) {
-      typename Consumer::Sums sums;
-      consumer.multiply(job, tokens, sums);
-      output.finish(job, tokens, sums[0], [&] {
-        if constexpr (kKernel.strips > 1) consumer.take_second_strip(tokens, sums);
-      });
-    } else {
-      // If a warpgroup with no rows ran ahead, it would take a barrier's old phase for a new one.
+    } else if (!consumer.run(job, tokens)) {
+      // If a warp with no part ran ahead, it would take a barrier's old phase for a new one.
       for_each_stage<Config>(consumer.ring(), ceil_div(uniform(job.steps), Shared<Config>::kSteps),
                              [](uint32_t /*stage*/) {});
     }

@@ -14,8 +14,9 @@ namespace {
 // Enough that a job's inputs have been reported by the time that it is taken.
 constexpr int kWavesOfLead = 5;
 constexpr int kQuantizedWavesOfLead = 4;  // twice over
-// Here bytes matter more than a wait, and with any more the intermediate leaves L2.
-constexpr int kWavesOfLeadInRecords = 2;
+// In records bytes matter more than a wait, and with any more the intermediate leaves L2. So the
+// lead is only so many steps of each block, and the length of any up job that is waited for.
+constexpr int kStepsOfLead = 20;
 constexpr int kStagesToAJob = 6;  // of quantizing
 
 // Over all strips of all SMs, about what memory gives before the first loads.
@@ -45,9 +46,13 @@ void describe(JobGemm& gemm, const Design& design, const Launch& launch, const G
               Dtype dtype) {
   const auto row_blocks = ceil_div(step.rows(), launch.rows());
   const int bands = ceil_div(step.rows(), design.band_slabs() * kSlabRows);
+  const int most = launch.rows() / (design.band_slabs() * kSlabRows);
+  const int narrow = design.even_blocks ? bands / row_blocks : bands - (row_blocks - 1) * most;
+  const int more = design.even_blocks || narrow == most ? 1 : most - narrow;
   gemm = {.step = step,
-          .wide_blocks = static_cast<uint32_t>(bands % row_blocks),
-          .bands = bands / row_blocks,
+          .wide_blocks = static_cast<uint32_t>((bands - narrow * row_blocks) / more),
+          .bands = narrow,
+          .more_bands = more,
           .steps = ceil_div(step.inputs, design.step_columns()),
           .dtype = dtype};
   const int columns = design.stage_steps * design.step_columns();
@@ -56,7 +61,7 @@ void describe(JobGemm& gemm, const Design& design, const Launch& launch, const G
   }
   for (int wide = 0; wide <= (gemm.wide_blocks > 0 ? 1 : 0); ++wide) {
     map_weights(gemm.weights.at(wide), step.weights, experts_of(step),
-                (gemm.bands + wide) * kSlabRows, columns);
+                (narrow + wide * more) * kSlabRows, columns);
   }
 }
 
@@ -99,7 +104,7 @@ Quantizing quantizing_for(GemmStep& down, const Design& design, const Work& work
   const float static_scale = work.down.static_scale(design.kernel.input);
   return {.rows = work.scratch(design.in_records() ? layout.block_scales : layout.hidden),
           .row_bytes = row_bytes,
-          .stage_rows = design.stage_bytes_to_quantize() / static_cast<int>(row_bytes),
+          .stage_rows = design.stage_bytes_to_quantize() / std::max<int>(row_bytes, 1),
           .scales = scales,
           .static_scale = static_scale,
           .static_inverse = 1 / static_scale,
@@ -108,24 +113,38 @@ Quantizing quantizing_for(GemmStep& down, const Design& design, const Work& work
           .record_count = static_cast<uint32_t>(ceil_div(down.inputs, design.step_columns()))};
 }
 
+std::array<uint32_t, 2> lags_of(const Params& params, const Design& design, uint32_t group,
+                                uint32_t blocks) {
+  const JobOrder& order = params.order;
+  // So many tiles are taken while each block does this much work.
+  const auto lag = [&](uint32_t work, uint32_t of_a_tile) {
+    return std::max(group + ceil_div(work * blocks, of_a_tile), order.most_in_group);
+  };
+  if (!design.in_records()) {
+    if (!design.scales_rows()) return {0, lag(kWavesOfLead, order.jobs(1))};
+    return {lag(kQuantizedWavesOfLead, order.jobs(1)), lag(kQuantizedWavesOfLead, order.jobs(1))};
+  }
+  const uint32_t up_steps = params.gemms[0].steps;
+  const uint32_t steps =
+      order.parts[kFirstGemm] * up_steps + order.parts[kDownGemm] * params.gemms[1].steps;
+  const uint32_t after_up = lag(up_steps + kStepsOfLead, steps);
+  if (!design.scales_rows()) return {0, after_up};
+  return {after_up, lag(kStepsOfLead, steps)};
+}
+
 Params params_of_both(const Sequence& steps, const Design& design, const Work& work,
                       const Plan& plan, const Quantizing& quantizing, bool atomic) {
-  const bool quantizes = design.kernel.quantizes();
   Params params =
       params_of(design, plan.first, std::array{steps.first, steps.down}, work.problem.dtype);
   params.quantizing = quantizing;
   JobOrder& order = params.order;
-  if (quantizes) {
+  if (design.scales_rows()) {
     const double stages = plan.load.slots / plan.load.tiles / quantizing.stage_rows;
     order.parts[kQuantizing] = static_cast<uint32_t>(std::ceil(stages / kStagesToAJob));
   }
   const uint32_t group = usual_group(design, steps.first);
   const Device& device = work.backend->device();
-  const auto lag = [&](int waves) {
-    return std::max(group + ceil_div(waves * device.sm_count, order.jobs(1)), order.most_in_group);
-  };
-  const int lead = design.in_records() ? kWavesOfLeadInRecords : kQuantizedWavesOfLead;
-  order.lags = quantizes ? std::array{lag(lead), lag(lead)} : std::array{0U, lag(kWavesOfLead)};
+  order.lags = lags_of(params, design, group, device.sm_count);
   if (atomic) order.pass_parts = parts_to_a_pass(design, work.problem, device);
   // Where weights stay in L2 too, they push most of the intermediate out before it is spent. Beside
   // FP4 MMAs memory is so slow that any line is worth the try.
@@ -196,6 +215,7 @@ void JobsLauncher::run(const Work& work, const Plan& plan) const {
                          design.in_records() ? kEvictLast : kEvictNormally};
     const GemmStep& first = params.gemms[0].step;
     const int64_t jobs = int64_t{first.schedule.tile_count} * params.order.jobs(1);
+    if (!problem.is_moe()) params.last_wave = LastWave::of(jobs, sm_count);
     stream.launch(code_.entry(kernel.row, first.weights.geometry.block, problem.dtype), params,
                   std::min<int64_t>(jobs, sm_count), dim3(32, plan.first.threads() / 32),
                   design.shared_bytes);

@@ -110,7 +110,8 @@ class Loader {
                         (kSwizzled ? piece ^ token % 8 : piece) * 16;
     int bytes_left = 2 * gemm.step.inputs - first_step * kStepBytes - 16 * piece;
 
-    const int asks_at = warp_ == 0 ? max(stages - kAskStages, 0) / kRoundStages * kRoundStages : -1;
+    const int asks_at =
+        warp_ == 0 ? max(stages - Memory::kAskStages, 0) / kRoundStages * kRoundStages : -1;
 #pragma unroll 1
     for (int first = 0; first < stages; first += kRoundStages) {
       if (first == asks_at) Memory::ask_for_job();
@@ -150,9 +151,6 @@ class Loader {
       bytes_left -= kRoundStages * kStageBytes;
     }
   }
-
-  // About as long as the scheduler takes.
-  static constexpr int kAskStages = 4;
 
   const Params& params_;
   Memory& shared_;

@@ -93,4 +93,23 @@ struct JobOrder {
   }
 };
 
+// A linear layer's last wave may leave most blocks idle. Its jobs are then cut by their tokens into
+// two or four, with a ticket each.
+struct LastWave {
+  static constexpr LastWave of(int64_t jobs, int blocks) {
+    const int64_t left = jobs % blocks;
+    if (jobs < blocks || left == 0 || 2 * left > blocks) return {};
+    return {static_cast<uint32_t>(jobs - left), 4 * left > blocks ? 1U : 2U};
+  }
+
+  constexpr bool has(uint32_t ticket) const { return ticket >= first; }
+  constexpr uint32_t job(uint32_t ticket) const {
+    return has(ticket) ? first + ((ticket - first) >> halvings) : ticket;
+  }
+  constexpr uint32_t piece(uint32_t ticket) const { return (ticket - first) % (1 << halvings); }
+
+  uint32_t first = UINT32_MAX;
+  uint32_t halvings = 0;
+};
+
 }  // namespace anyfp4::core::jobs

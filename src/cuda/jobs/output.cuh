@@ -1,4 +1,5 @@
-// How a consumer warpgroup gets a job's sums out, a slice of tokens at a time.
+// How a consumer warpgroup gets a job's sums out, a slice of tokens at a time. The warpgroups take
+// a block's slabs in turn, with a strip to each warp.
 //
 // Few warps are left to hide an epilogue's latencies, so each slice is straight-line code, and its
 // loads are issued a slice early.
@@ -17,13 +18,16 @@ class Output {
   static constexpr Design kDesign = Config::kDesign;
   static constexpr Kernel kKernel = kDesign.kernel;
   static constexpr int kEights = kKernel.tokens / 8;
-  using Sums = float[kEights][4];
 
  public:
-  __device__ Output(const Params& params, Memory& shared, int warp)
+  using Sums = float[kEights][4];  // of a strip, as mma.sync has them
+
+  __device__ Output(const Params& params, const Memory& shared, int warp)
       : params_(params),
         warp_(warp),
-        buffers_(ptx::shared_address(shared.rest.outputs[warp / 4])) {}
+        buffers_(ptx::shared_address(shared.rest.outputs[warp / 4 * 2 * kDesign.slice_lines])) {}
+
+  __device__ bool has_slab(const Job<Config>& job) const { return warp_ / 4 < uniform(job.slabs); }
 
   // `take_second()` puts a second strip's sums in the first one's registers, which spares a copy of
   // all the code.

@@ -9,10 +9,10 @@
 
 namespace anyfp4::core::jobs {
 
-// An expert's rows are shared out evenly: the first `wide_blocks` have one band more.
+// An expert's blocks of rows have `bands` each, and the first `wide_blocks` have some more.
 struct JobGemm {
   constexpr int first_band(uint32_t row_block) const {
-    return static_cast<int>(row_block * bands + std::min(row_block, wide_blocks));
+    return static_cast<int>(row_block * bands + std::min(row_block, wide_blocks) * more_bands);
   }
 
   // A box is a stage of a narrow block, and then of a wide one. For the Blackwell layout it is a
@@ -21,12 +21,13 @@ struct JobGemm {
   GemmStep step;
   uint32_t wide_blocks = 0;
   int bands = 0;
+  int more_bands = 0;
   int steps = 0;               // along K
   Dtype dtype = Dtype::kBf16;  // of the call
 };
 
 // Between the GEMMs, each row of the intermediate is rounded into its own start. For records the
-// up jobs have done most of that, and `rows` are those of their wide scales.
+// up jobs have done that or, in NVFP4, most of it, and `rows` are those of its wide scales.
 struct Quantizing {
   uint8_t* rows = nullptr;
   uint32_t row_bytes = 0;
@@ -69,6 +70,7 @@ struct Params {
   // These are for a linear layer, whose blocks need no tickets.
   bool ragged = false;  // The output isn't whole, aligned pieces of 16 bytes.
   int k_parts = 1;
+  LastWave last_wave;
 };
 
 }  // namespace anyfp4::core::jobs

@@ -1,8 +1,9 @@
 // Rounds activations into records. A layer's input takes a launch of its own.
 //
-// An MoE's intermediate takes two steps, since no up job has a whole row. Their epilogues write the
-// codes, and put the wide scales of format/block_scaled.h in an array apart. A job between the
-// GEMMs reads only those, and gives each row its scale and each record its bytes.
+// An MoE's intermediate is rounded by the up jobs' epilogues. In NVFP4 that takes a second step,
+// since none of them has a whole row. They put the wide scales of format/block_scaled.h in an array
+// apart. A job between the GEMMs reads only those, and gives each row its scale and each record its
+// bytes.
 #pragma once
 
 #include "cuda/jobs/shared.cuh"
@@ -18,44 +19,62 @@ class RecordWriter {
   static constexpr Records kRecords{kInput, kLayout};
   static constexpr int kBlock = block_of(kInput);
   static constexpr int kBlocks = kChunkColumns / kBlock;  // of a chunk
+  static constexpr int kCodeBytes = kRecords.code_bytes();
   static constexpr int kBlockBytes = kBlock / 8 * bits_of(kInput);
 
  public:
   static constexpr int kChunks = kRecords.columns() / kChunkColumns;
   static constexpr int kBytes = kRecords.bytes();
 
-  // The whole of a chunk, where the row's power is known.
+  // The whole of a chunk, where the row's power is known. For a whole warp, whose lanes have
+  // consecutive chunks. The first of an MMA's stores its word of scales, and as much padding.
   template <typename T>
   __device__ static void store(const ChunkOf<T>& chunk, uint32_t index, const BlockScaling& scaling,
-                               float power, uint8_t* row) {
+                               float power, uint8_t* row, bool enabled) {
     constexpr Records kForm = kRecords;
-    store_codes(chunk, index, scaling, row, kEvictNormally,
-                [&](int /*block*/, int place, float wide) {
-                  row[index / kChunks * kBytes + kForm.scale_offset(place)] =
-                      scale_byte<kInput>(wide, power);
-                });
+    constexpr int kChunksToAnMma = kChunks / kForm.mmas();
+    uint32_t word = 0;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const float wide =
+          store_codes(chunk, block, scaling, codes_of(row, index, block), kEvictNormally, enabled);
+      word |= scale_byte<kInput>(wide, power) << kForm.scale_offset(place_of(index, block)) % 4 * 8;
+    }
+    if (kChunksToAnMma == 2) word |= __shfl_xor_sync(~0U, word, 1);
+    uint8_t* const to =
+        row + index / kChunks * kBytes + kCodeBytes + index % kChunks / kChunksToAnMma * 4;
+    enabled = enabled && index % kChunksToAnMma == 0;
+    ptx::store_global(to, word, enabled);
+    if (kLayout == Layout::kTiled) ptx::store_global(to + 8, 0U, enabled);
   }
 
-  // For an up job. Whoever has a row's last chunk also pads its record.
-  template <typename T>
-  __device__ static void start_chunk(const Quantizing& step, uint32_t row, uint32_t column,
-                                     uint32_t columns, const ChunkOf<T>& chunk) {
+  // For an up job. A thread has a *run* of columns, which is a chunk or one block.
+  template <int kColumns, typename T>
+  __device__ static void start(const Quantizing& step, uint32_t row, uint32_t column,
+                               const ChunkOf<T>& chunk, bool enabled = true) {
     const BlockScaling scaling(kInput, step.scaling);
-    uint8_t* const records = ptx::offset_by(step.records, row, step.record_count * kBytes);
-    auto* const wides = reinterpret_cast<uint32_t*>(ptx::offset_by(step.rows, row, step.row_bytes));
-    uint32_t index = column / kChunkColumns;
-    // BF16 holds a wide scale, so a word has a chunk's one or two.
-    uint32_t pair = 0;
-    store_codes(chunk, index, scaling, records, step.cache_policy,
-                [&](int block, int /*place*/, float wide) {
-                  pair |= __float_as_uint(wide) >> 16 << 16 * block;
-                });
-    ptx::store_hinted(wides + index, pair, step.cache_policy);
-    if (column + kChunkColumns < columns) return;
+    const Run<kColumns> run{step, row, column / kColumns};
+    uint32_t bits = 0;
+#pragma unroll
+    for (int block = 0; block < run.kOwnBlocks; ++block) {
+      const float wide =
+          store_codes(chunk, block, scaling, run.codes(block), step.cache_policy, enabled);
+      bits |= __float_as_uint(wide) >> 16 << 16 * block;
+    }
+    run.store_scales(bits, enabled);
+  }
+
+  // Fills a row's last record with runs of zeros.
+  template <int kColumns>
+  __device__ static void pad(const Quantizing& step, uint32_t row, uint32_t columns) {
 #pragma unroll 1
-    while (++index % kChunks != 0) {
-      store_zeros(index, records);
-      wides[index] = 0;
+    for (Run<kColumns> run{step, row, ceil_div(columns, kColumns)};
+         run.index % (kChunks * kChunkColumns / kColumns) != 0; ++run.index) {
+#pragma unroll
+      for (int i = 0; i < run.kOwnBlocks * kBlockBytes; i += 8) {
+        *reinterpret_cast<uint2*>(run.codes(i / kBlockBytes) + i % kBlockBytes) = {};
+      }
+      run.store_scales(0, true);
     }
   }
 
@@ -106,44 +125,77 @@ class RecordWriter {
     return row + index / kChunks * kBytes + place_of(index, block) * kBlockBytes;
   }
 
-  // Calls keep(block, its place in the record, its wide scale) for each of the chunk's.
-  template <typename T, typename Keep>
-  __device__ static void store_codes(const ChunkOf<T>& chunk, uint32_t index,
-                                     const BlockScaling& scaling, uint8_t* row, uint64_t policy,
-                                     Keep keep) {
-    constexpr Records kForm = kRecords;
-    float values[kChunkColumns];
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      keep(block, place_of(index, block),
-           scale_block<kInput>(chunk, block * kBlock, scaling, values));
-      uint8_t* const to = codes_of(row, index, block);
-      const auto word = [&](int i) {
-        float eight[8];
-#pragma unroll
-        for (int j = 0; j < 8; ++j) eight[j] = values[kForm.column_at(block * kBlock + 8 * i + j)];
-        return ptx::round_to_fp4(eight);
+  // Where a run goes. Its place in a row is the same for all of a thread's rows, so that is added
+  // first.
+  template <int kColumns>
+  struct Run {
+    static constexpr int kOwnBlocks = kColumns / kBlock;
+    // BF16 holds a wide scale, so a word has a chunk's one or two.
+    using Bits = std::conditional_t<kOwnBlocks == kBlocks, uint32_t, uint16_t>;
+
+    __device__ uint8_t* codes(int block) const {
+      const uint32_t first = index * kOwnBlocks;
+      return ptx::offset_by(codes_of(step.records, first / kBlocks, first % kBlocks + block), row,
+                            step.record_count * kBytes);
+    }
+
+    // In MX they are final: a wide scale's exponent is its byte. A record's chunks then share out
+    // its padding, which finish_row() gives the reason for.
+    __device__ void store_scales(uint32_t wides, bool enabled) const {
+      const auto store = [&](uint32_t offset, auto bits, bool is_own = true) {
+        uint8_t* const first = step.records + (index / kChunks * kBytes + kCodeBytes + offset);
+        ptx::store_hinted(ptx::offset_by(first, row, step.record_count * kBytes), bits,
+                          step.cache_policy, enabled && is_own);
       };
-      if constexpr (kInput == InputFormat::kNvfp4) {
-        ptx::store_hinted(to, uint2{word(0), word(1)}, policy);
-      } else if constexpr (kInput == InputFormat::kMxfp4) {
-        ptx::store_hinted(to, uint4{word(0), word(1), word(2), word(3)}, policy);
+      const uint32_t chunk = index % kChunks;
+      if constexpr (has_row_scale(kInput)) {
+        Bits* const first = reinterpret_cast<Bits*>(step.rows) + index;
+        ptx::store_hinted(ptx::offset_by(first, row, step.row_bytes), Bits(wides),
+                          step.cache_policy, enabled);
+      } else if constexpr (kInput == InputFormat::kMxfp8) {
+        store(4 * chunk, wides >> 7);
+        if (kLayout == Layout::kTiled) store(8 + 4 * chunk, 0U);
       } else {
-        uint4 halves[2];
-        store_fp8(halves, values, [&](int byte) { return kForm.column_at(byte); });
-        ptx::store_hinted(to, halves[0], policy);
-        ptx::store_hinted(to + 16, halves[1], policy);
+        store(chunk / 2 * 4 + chunk % 2, uint8_t(wides >> 7));
+        if (kLayout == Layout::kTiled) {
+          store(4 * chunk + 2, uint16_t{0}, chunk < 2);
+          store(4 * chunk, 0U, chunk >= 2);
+        } else {
+          store(chunk / 2 * 4 + chunk % 2 + 2, uint8_t{0});
+        }
       }
     }
-  }
 
-  __device__ static void store_zeros(uint32_t index, uint8_t* row) {
+    const Quantizing& step;
+    uint32_t row;
+    uint32_t index;
+  };
+
+  // Returns the block's wide scale.
+  template <typename T>
+  __device__ static float store_codes(const ChunkOf<T>& chunk, int block,
+                                      const BlockScaling& scaling, uint8_t* to, uint64_t policy,
+                                      bool enabled) {
+    constexpr Records kForm = kRecords;
+    float values[kChunkColumns];
+    const float wide = scale_block<kInput>(chunk, block * kBlock, scaling, values);
+    const auto word = [&](int i) {
+      float eight[8];
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      auto* const to = reinterpret_cast<uint2*>(codes_of(row, index, block));
-#pragma unroll
-      for (int i = 0; i < kBlockBytes / 8; ++i) to[i] = {};
+      for (int j = 0; j < 8; ++j) eight[j] = values[kForm.column_at(block * kBlock + 8 * i + j)];
+      return ptx::round_to_fp4(eight);
+    };
+    if constexpr (kInput == InputFormat::kNvfp4) {
+      ptx::store_hinted(to, uint2{word(0), word(1)}, policy, enabled);
+    } else if constexpr (kInput == InputFormat::kMxfp4) {
+      ptx::store_hinted(to, uint4{word(0), word(1), word(2), word(3)}, policy, enabled);
+    } else {
+      uint4 halves[2];
+      store_fp8(halves, values, [&](int byte) { return kForm.column_at(byte); });
+      ptx::store_hinted(to, halves[0], policy, enabled);
+      ptx::store_hinted(to + 16, halves[1], policy, enabled);
     }
+    return wide;
   }
 
   // For a whole warp. `from` has the row's wide scales. A record's padding is written too, or L2
@@ -202,12 +254,12 @@ __global__ void __launch_bounds__(kQuantizeThreads)
     uint8_t* const out = step.out + row * records * Writer::kBytes;
     for_each_chunk(step, x, chunk, first, [&](uint32_t column) {
       const uint32_t index = column / kChunkColumns;
-      if (index < records * Writer::kChunks) {
-        Writer::store(chunk, index, scaling, scaling.power(widest), out);
-      }
+      Writer::store(chunk, index, scaling, scaling.power(widest), out,
+                    index < records * Writer::kChunks);
     });
   }
-  if (step.follows_sort) ptx::follow_previous_kernel();
+  // As in cuda/quantize.cu, one block keeps the launch from ending before the sort.
+  if (step.follows_sort && blockIdx.x == 0) ptx::follow_previous_kernel();
 }
 
 template <Layout kLayout>

@@ -26,15 +26,21 @@ class Scheduler {
     const Schedule& schedule = params_.gemms[0].step.schedule;
     const uint32_t tiles = is_linear() ? schedule.tile_count : read_routing(&schedule.tally->tiles);
     JobOrder::Run run;
-    for (uint32_t ticket; (ticket = next_ticket()) < params_.order.jobs(tiles);) {
-      const auto [place, tile, readers] = look_up(params_.order.place(ticket, tiles, run), tiles);
-      if (!kKernel.quantizes() || place.phase != kQuantizing) {
+    for (uint32_t ticket; job_of(ticket = next_ticket()) < params_.order.jobs(tiles);) {
+      auto [place, tile, readers] = look_up(params_.order.place(job_of(ticket), tiles, run), tiles);
+      if (kDesign.serves_linear && !cut_for_last_wave(ticket, tile)) continue;
+      if (!kDesign.scales_rows() || place.phase != kQuantizing) {
         describe_gemm(place, tile, readers);
       } else if (!describe_quantizing(place, tile)) {
         continue;
       }
       publish();
-      retire_down_to(Memory::kJobs - 1);
+      // No job is reported during the wait below. If the new one is long, those before it end
+      // sooner than that wait would.
+      const int steps = params_.gemms[place.phase / kDownGemm].steps;
+      const bool is_long = place.phase != kQuantizing &&
+                           steps > (Memory::kStages + Memory::kAskStages) * Memory::kSteps;
+      retire_down_to(is_long ? 1 : Memory::kJobs - 1);
       // Not sooner, since a job taken early may end up waiting on a slow block.
       Memory::wait_to_be_asked();
     }
@@ -53,6 +59,20 @@ class Scheduler {
     return is_linear() ? blockIdx.x + gridDim.x * taken_++ : count_once(params_.tickets);
   }
 
+  __device__ uint32_t job_of(uint32_t ticket) const {
+    return kDesign.serves_linear ? params_.last_wave.job(ticket) : ticket;
+  }
+
+  // A short tile may leave a piece no token, and then there is no job.
+  __device__ bool cut_for_last_wave(uint32_t ticket, TokenTile& tile) const {
+    const LastWave& wave = params_.last_wave;
+    if (!wave.has(ticket)) return true;
+    const int each = kKernel.tokens >> wave.halvings;
+    const int before = wave.piece(ticket) * each;
+    tile = {0, tile.first + before, min(tile.count - before, each)};
+    return tile.count > 0;
+  }
+
   // For the whole warp. atomicAdd() would come with a vote and a shuffle, to pool the lanes.
   __device__ static int count_once(void* counter) {
     return uniform(threadIdx.x == 0 ? atomicInc(static_cast<uint32_t*>(counter), INT_MAX) : 0);
@@ -60,6 +80,12 @@ class Scheduler {
 
   __device__ TokenTile* tile_at(uint32_t index) const {
     return params_.gemms[0].step.schedule.tiles + index;
+  }
+
+  // If its count shows a job's inputs to be there, the job needs no other load to wait for them.
+  __device__ TokenTile acquire_tile(uint32_t index) const {
+    const int4 words = ptx::load_acquiring(reinterpret_cast<const int4*>(tile_at(index)));
+    return {words.x, words.y, words.z, words.w};
   }
 
   struct Found {
@@ -76,17 +102,19 @@ class Scheduler {
       const int count = min(params_.gemms[0].step.schedule.slots - first, kKernel.tokens);
       return {place, {0, first, count}, tiles};
     }
-    if (params_.order.most_in_group == 1) return {place, load_tile(tile_at(place.tile)), 1};
+    if (params_.order.most_in_group == 1) return {place, acquire_tile(place.tile), 1};
     const uint32_t window = place.tile / 32 * 32;
     const uint32_t own = window + threadIdx.x;
-    const TokenTile loaded = own < tiles ? load_tile(tile_at(own)) : TokenTile{-1};
+    const TokenTile loaded = own < tiles ? acquire_tile(own) : TokenTile{-1};
     const auto of_tile = [&](int value) { return __shfl_sync(~0U, value, place.tile); };
     const int expert = of_tile(loaded.expert);
     const uint32_t alike = __ballot_sync(~0U, loaded.expert == expert);
     const uint32_t first = window + __ffs(alike) - 1;
     const uint32_t readers = __popc(alike);
     if (place.phase != kQuantizing) place = params_.order.in_group(place, first, first + readers);
-    return {place, {expert, of_tile(loaded.first), of_tile(loaded.count)}, readers};
+    return {place,
+            {expert, of_tile(loaded.first), of_tile(loaded.count), of_tile(loaded.finished)},
+            readers};
   }
 
   // A short tile may leave it no row, and then there is no job.
@@ -102,7 +130,7 @@ class Scheduler {
       job.tokens = rows;
       job.steps = ceil_div(rows, params_.quantizing.stage_rows);
     }
-    wait_for_inputs(place.tile, 0);
+    wait_for_inputs(place.tile, tile.finished, 0);
     return true;
   }
 
@@ -141,7 +169,7 @@ class Scheduler {
       job.tokens = tokens;
       job.first_row = first_row;
       job.first_strip = expert * (weights.geometry.rows / kStripRows) + first_row / kStripRows;
-      job.slabs = (gemm.bands + (row_block < gemm.wide_blocks ? 1 : 0)) * kBandSlabs;
+      job.slabs = (gemm.bands + (row_block < gemm.wide_blocks ? gemm.more_bands : 0)) * kBandSlabs;
       job.steps = gemm.steps;
       job.readers = readers;
       if constexpr (kDesign.serves_linear) {
@@ -152,7 +180,9 @@ class Scheduler {
     }
 
     // Where they are quantized, the tokens' scales are among them.
-    if (place.phase == kDownGemm) wait_for_inputs(place.tile, kKernel.quantizes() ? tokens : 0);
+    if (place.phase == kDownGemm) {
+      wait_for_inputs(place.tile, finished, kDesign.scales_rows() ? tokens : 0);
+    }
 
     describe_tokens(step, tile, job);
   }
@@ -191,7 +221,7 @@ class Scheduler {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kOwn && kKernel.quantizes(); ++i) {
+    for (int i = 0; i < kOwn && kDesign.scales_rows(); ++i) {
       factors[i] *= __ldcg(step.x_scales + (gathers ? tokens[i] : rows[i]));
     }
 #pragma unroll
@@ -204,8 +234,10 @@ class Scheduler {
   }
 
   // Some of the jobs that it waits for may be this block's own.
-  __device__ void wait_for_inputs(uint32_t tile, int quantized_rows) {
+  __device__ void wait_for_inputs(uint32_t tile, int finished, int quantized_rows) {
     const int wanted = params_.order.parts[kFirstGemm] + quantized_rows;
+    __syncwarp();  // One lane may have acquired that for all.
+    if (__all_sync(~0U, finished >= wanted)) return;
     while (__any_sync(~0U, ptx::load_acquiring(&tile_at(tile)->finished) < wanted)) {
       retire_down_to(Memory::kJobs);
     }
@@ -236,7 +268,7 @@ class Scheduler {
   // byte written costs as much as several read. Lines that other tiles have a part in stay.
   __device__ void discard_if_last(const Job<Config>& job) const {
     const auto& parts = params_.order.parts;
-    const int all = parts[kFirstGemm] + (kKernel.quantizes() ? job.tokens : 0) + parts[kDownGemm];
+    const int all = parts[kFirstGemm] + (kDesign.scales_rows() ? job.tokens : 0) + parts[kDownGemm];
     if (count_once(&tile_at(job.tile)->finished) < all - 1) return;
     const GemmStep& down = params_.gemms[1].step;
     const auto row_bytes = static_cast<uint32_t>((kKernel.quantizes() ? 1 : 2) * down.x_stride);

@@ -27,7 +27,9 @@ struct Job {
   static constexpr Kernel kKernel = Config::kDesign.kernel;
   static constexpr int kRows = Config::kDesign.strips() * kStripRows;
 
-  __device__ bool quantizes() const { return kKernel.quantizes() && uniform(phase) == kQuantizing; }
+  __device__ bool quantizes() const {
+    return Config::kDesign.scales_rows() && uniform(phase) == kQuantizing;
+  }
   __device__ const JobGemm& gemm(const Params& params) const {
     return params.gemms[uniform(phase) / kDownGemm];
   }
@@ -64,7 +66,7 @@ struct Shared {
   using Weights = uint8_t[kDesign.strips()][kStripBytes];
 
   struct Rest {
-    uint8_t outputs[kWarpgroups][2][kDesign.slice_lines][2 * kSlabRows];
+    std::array<uint8_t[2 * kSlabRows], kWarpgroups * 2 * kDesign.slice_lines> outputs;
     Job<Config> jobs[kJobs];
     typename Config::Scratch scratch;
     uint4 zeros;
@@ -95,7 +97,9 @@ struct Shared {
 
   __device__ static void sync_consumers() { ptx::sync_at(kWarpgroups + 2, 128 * kWarpgroups); }
 
-  // A loading warp tells the scheduler that it is near the end of its job.
+  // A loading warp tells the scheduler that its job has so many stages left, which last about as
+  // long as finding the next takes.
+  static constexpr int kAskStages = 4;
   __device__ static void ask_for_job() { ptx::arrive_at(kWarpgroups + 1, 64); }
   __device__ static void wait_to_be_asked() { ptx::sync_at(kWarpgroups + 1, 64); }
 

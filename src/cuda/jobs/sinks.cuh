@@ -129,7 +129,11 @@ class RecordSink : public Slices<Config, kHasGate> {
     const int token = first / kRoundTokens * kRoundTokens + slab_.warp * Slice::kSheetTokens +
                       threadIdx.x % Slice::kSheetTokens;
     if (token < slab_.tokens && column() < outputs_) {
-      Writer::start_chunk(quantizing_, slab_.job.first + token, column(), outputs_, chunk_);
+      const uint32_t row = slab_.job.first + token;
+      Writer::template start<kChunkColumns>(quantizing_, row, column(), chunk_);
+      if (column() + kChunkColumns >= outputs_) {
+        Writer::template pad<kChunkColumns>(quantizing_, row, outputs_);
+      }
     }
     __syncwarp();
   }

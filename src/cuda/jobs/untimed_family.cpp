@@ -1,5 +1,8 @@
 #include "cuda/jobs/untimed_family.h"
 
+#include <cmath>
+
+#include "cuda/jobs/order.h"
 #include "cuda/jobs/planning.h"
 #include "plan/cost.h"
 
@@ -16,6 +19,12 @@ constexpr int kFewestStepsToAPart = 2;
 
 double jobs_of(const Launch& launch, const WeightShape& shape, const Load& load) {
   return static_cast<double>(ceil_div(shape.rows, launch.rows()) * launch.k_blocks) * load.tiles;
+}
+
+// A piece of a job has all of its weights to load, so it saves less than its share.
+double linear_waves(int64_t jobs, int blocks) {
+  const double last = 0.25 + 0.75 / (1U << LastWave::of(jobs, blocks).halvings);
+  return static_cast<double>(ceil_div(jobs, blocks) - 1) + last;
 }
 
 // The sum takes whole strips, and has no activation.
@@ -64,7 +73,8 @@ double UntimedFamily::estimate_gemm_us(const Launch& launch, const WeightShape& 
                  job_bytes / kL2BytesPerUsPerSm) +
       kJobUs + kEpilogueUsPerToken * kernel.strips * width;
   // Tickets even out an MoE's last wave.
-  const double waves = load.gathered ? std::max(jobs / sms, 1.0) : std::ceil(jobs / sms);
+  const double waves =
+      load.gathered ? std::max(jobs / sms, 1.0) : linear_waves(std::llround(jobs), device.sm_count);
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);
   // The parts of K are written to L2, and read from there.

@@ -14,7 +14,7 @@ class WeightCopies {
   __device__ WeightCopies(const Job<Config>& job, const JobGemm& gemm)
       : slabs_(uniform(job.slabs)),
         first_strip_(uniform(job.first_strip)),
-        map_(&gemm.weights[slabs_ - gemm.bands]) {}
+        map_(&gemm.weights[slabs_ > gemm.bands ? 1 : 0]) {}
 
   __device__ void copy(uint32_t to, int stage, uint32_t barrier, uint64_t policy) const {
     ptx::arrive_expecting(barrier, 4 * slabs_ * kStripBytes);

@@ -18,6 +18,16 @@ __device__ inline int load_acquiring(const int* counter) {
   return value;
 }
 
+// Each word is acquired by itself.
+__device__ inline int4 load_acquiring(const int4* words) {
+  int4 v;
+  asm volatile("ld.acquire.gpu.global.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(words)
+               : "memory");
+  return v;
+}
+
 // The same in two steps, so that several loads can be in flight.
 __device__ inline float load_relaxed(const float* flag) {
   float value;

@@ -5,7 +5,7 @@
 // widths in one kernel, ptxas runs every MMA alone if any is still in flight at the end of a loop.
 #pragma once
 
-#include "cuda/jobs/shared.cuh"
+#include "cuda/jobs/output.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/operands.cuh"
 #include "families/hopper_experts/kernels.h"
@@ -36,12 +36,11 @@ class Consumer {
   static constexpr bool kReadsAhead = !kKernel.is_fp8();
   // MMAs to decode before any is issued. One other warpgroup can't fill a whole step's gap.
   static constexpr int kBatch = Memory::kWarpgroups == 2 ? 2 : 4;
-  using StripSums = float[kKernel.tokens / 8][4];
+  using Output = jobs::Output<T, ConfigOf<kBlock, kIndex>>;
+  using Sums = typename Output::Sums;
 
  public:
   using Config = ConfigOf<kBlock, kIndex>;
-  using In = T;
-  using Sums = StripSums[1];
   using Quantizer = Fp8Rows<kBlock>;
 
   __device__ static void prepare(Memory& shared, const jobs::Params& params, int thread) {
@@ -56,12 +55,17 @@ class Consumer {
                  ptx::shared_address(shared.rest.scratch.table),
                  params.gemms[0].step.weights.scale_code),
         ring_(shared.stage_ring()),
-        inputs_(jobs::uniform(ptx::operand_address(ptx::shared_address(shared.inputs)))) {}
+        inputs_(jobs::uniform(ptx::operand_address(ptx::shared_address(shared.inputs)))),
+        output_(params, shared, warp) {}
 
-  __device__ __forceinline__ void multiply(const jobs::Job<Config>& job, int tokens, Sums& sums) {
+  __device__ __forceinline__ bool run(const jobs::Job<Config>& job, int tokens) {
+    if (!output_.has_slab(job)) return false;
     const int steps = jobs::uniform(job.steps);
+    Sums sums;
     with_constant<kMultiple, kKernel.tokens, kMultiple>(
-        tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums[0]); });
+        tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums); });
+    output_.finish(job, tokens, sums, [] {});
+    return true;
   }
 
   __device__ auto& ring() { return ring_; }
@@ -77,17 +81,17 @@ class Consumer {
   // The widest tile takes two wgmmas. Unless they meet at the same sum whatever the width, ptxas
   // runs each alone.
   template <int kWidth>
-  __device__ __forceinline__ static void issue(StripSums& sums, const uint32_t (&a)[4], uint32_t x,
+  __device__ __forceinline__ static void issue(Sums& sums, const uint32_t (&a)[4], uint32_t x,
                                                bool add) {
     constexpr int kFirst = kKernel.tokens > 256 ? std::min(kWidth, 128) : kWidth;
-    ptx::wgmma<In, kFirst>(sums, a, x, add);
+    ptx::wgmma<T, kFirst>(sums, a, x, add);
     if constexpr (kFirst < kWidth) {
-      ptx::wgmma<In, kWidth - kFirst, kFirst / 8>(sums, a, x + kFirst * kInputRowBytes / 16, add);
+      ptx::wgmma<T, kWidth - kFirst, kFirst / 8>(sums, a, x + kFirst * kInputRowBytes / 16, add);
     }
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void multiply_at(int steps, StripSums& sums) {
+  __device__ __forceinline__ void multiply_at(int steps, Sums& sums) {
     int done = 0;
     if (kReadsAhead) read_first_step();
 #pragma unroll 1
@@ -126,9 +130,10 @@ class Consumer {
     for (int i = 0; i < kWidth / 8; ++i) ptx::pin(sums[i]);
   }
 
-  Operands<In, kBlock> weights_;
+  Operands<T, kBlock> weights_;
   Ring<Memory::kStages> ring_;
   const uint32_t inputs_;
+  Output output_;
 };
 
 }  // namespace anyfp4::core::hopper_experts

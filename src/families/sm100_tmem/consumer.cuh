@@ -2,7 +2,7 @@
 // buffers of operands. Its warps fill one while the MMAs of the step before read the other.
 #pragma once
 
-#include "cuda/jobs/records.cuh"
+#include "cuda/jobs/output.cuh"
 #include "families/sm100_tmem/kernels.h"
 #include "families/sm100_tmem/operands.cuh"
 
@@ -33,7 +33,6 @@ template <typename T, int kBlock, int kIndex>
 class Consumer {
  public:
   using Config = ConfigOf<kBlock, kIndex>;
-  using In = T;
 
  private:
   using Memory = jobs::Shared<Config>;
@@ -43,10 +42,11 @@ class Consumer {
   static_assert(kKernel.tokens + 2 * kOperandColumns <= kOwnColumns);
   using Strip =
       std::conditional_t<kKernel.quantizes(), ScaledStrip<Config>, DecodedStrip<T, Config>>;
+  using Output = jobs::Output<T, Config>;
+  using Sums = typename Output::Sums;
 
  public:
   using Quantizer = jobs::RecordWriter<kKernel.input, Config::kDesign.layout>;
-  using Sums = float[1][kKernel.tokens / 8][4];
 
   __device__ static void prepare(Memory& shared, const jobs::Params& /*params*/, int thread) {
     typename Config::Scratch& scratch = shared.rest.scratch;
@@ -65,7 +65,8 @@ class Consumer {
         shared_(shared),
         warp_(warp),
         ring_(shared.stage_ring()),
-        buffers_(ptx::shared_address(shared.rest.scratch.barriers[warp / 4])) {
+        buffers_(ptx::shared_address(shared.rest.scratch.barriers[warp / 4])),
+        output_(params, shared, warp) {
     ptx::fence_tensor_memory_after();
     sums_ = jobs::uniform(shared.rest.scratch.tensor_memory) + warp / 4 * kOwnColumns;
   }
@@ -78,7 +79,8 @@ class Consumer {
   }
 
   // A second strip that the job lacks gives junk, which nothing stores.
-  __device__ __forceinline__ void multiply(const jobs::Job<Config>& job, int tokens, Sums& sums) {
+  __device__ __forceinline__ bool run(const jobs::Job<Config>& job, int tokens) {
+    if (!output_.has_slab(job)) return false;
     const Packed& weights = job.gemm(params_).step.weights;
     Strip strips[2] = {{shared_, weights, warp_, 0}, {shared_, weights, warp_, 1}};
     const uint32_t instruction =
@@ -93,11 +95,10 @@ class Consumer {
       if (step == steps - 1) buffers_.wait_until_released();
     }
     ptx::fence_tensor_memory_after();
+    Sums sums;
     load_strip(0, tokens, sums);
-  }
-
-  __device__ __forceinline__ void take_second_strip(int tokens, Sums& sums) const {
-    load_strip(1, tokens, sums);
+    output_.finish(job, tokens, sums, [&] { load_strip(1, tokens, sums); });
+    return true;
   }
 
   __device__ auto& ring() { return ring_; }
@@ -158,10 +159,10 @@ class Consumer {
 #pragma unroll
     for (int first = 0; first < kKernel.tokens; first += 16) {
       if (first % 64 == 0 && first >= tokens) break;
-      ptx::load_cells(sums[0][first / 8], sums[0][first / 8 + 1], sums_ + lanes_of(strip) + first);
+      ptx::load_cells(sums[first / 8], sums[first / 8 + 1], sums_ + lanes_of(strip) + first);
     }
     ptx::wait_for_loaded_cells();
-    ptx::pin(sums[0]);
+    ptx::pin(sums);
   }
 
   const jobs::Params& params_;
@@ -169,6 +170,7 @@ class Consumer {
   const int warp_;
   Ring<Memory::kStages> ring_;
   Ring<2> buffers_;  // Only their "empty" barriers are used.
+  Output output_;
   uint32_t sums_;
 };
 

@@ -1,14 +1,13 @@
-// A consumer warp's way through the ring, at the width that a job's tokens need.
+// A consumer warp's way through the ring, at the width that its tokens need.
 //
 // By the data sheet an SM does one MMA in four cycles, so each of its schedulers has 16 cycles to
 // an MMA, and rearranging the weights costs nothing. Shared memory is what could run short. With
-// two strips to a warp it is busy for about half of the time, and with one for nine tenths.
+// the wide tile it is busy for up to half of the time.
 #pragma once
 
-#include "cuda/jobs/records.cuh"
-#include "cuda/jobs/shared.cuh"
 #include "families/sm120_tiled/kernels.h"
 #include "families/sm120_tiled/operands.cuh"
+#include "families/sm120_tiled/output.cuh"
 
 namespace anyfp4::core::sm120_tiled {
 
@@ -17,7 +16,9 @@ struct ConfigOf {
   static constexpr jobs::Design kDesign = design_of(kKernels[kIndex]);
   static constexpr int kBlock = block_of(kDesign.kernel.input);
 
-  struct Scratch {};
+  struct alignas(16) Scratch {
+    uint8_t sheets[kDesign.kernel.warps()][Sheets<kBlock>::kBytes];
+  };
 
   // See halved_scales().
   __device__ static float sums_factor(ScaleCode /*code*/) {
@@ -28,24 +29,24 @@ struct ConfigOf {
 template <int kIndex>
 class Consumer {
   using Memory = jobs::Shared<ConfigOf<kIndex>>;
-  static constexpr Kernel kKernel = kKernels[kIndex];
-  static constexpr InputFormat kInput = kKernel.input;
-  static constexpr int kMultiple = Memory::kDesign.token_multiple;
+  using Own = Part<ConfigOf<kIndex>>;
+  using Sums = typename Own::Sums;
+  static constexpr InputFormat kInput = kKernels[kIndex].input;
   static constexpr int kRecordBytes = Memory::kDesign.records().bytes();
   static constexpr int kRecordCodeBytes = Memory::kDesign.records().code_bytes();
 
  public:
   using Config = ConfigOf<kIndex>;
-  using In = void;
-  using Sums = float[kKernel.strips][kKernel.tokens / 8][4];
   using Quantizer = jobs::RecordWriter<kInput, Layout::kTiled>;
 
   __device__ static void prepare(Memory& /*shared*/, const jobs::Params& /*params*/,
                                  int /*thread*/) {}
 
-  __device__ Consumer(const jobs::Params& /*params*/, const Memory& shared, int warp)
-      : warp_(warp),
-        weights_(ptx::shared_address(shared.weights[0][warp])),
+  __device__ Consumer(const jobs::Params& params, const Memory& shared, int warp)
+      : params_(params),
+        warp_(warp),
+        sheets_(ptx::shared_address(shared.rest.scratch.sheets)),
+        weights_(ptx::shared_address(shared.weights)),
         ring_(shared.stage_ring()),
         codes_(ptx::opaque(ptx::shared_address(shared.inputs[0][0][threadIdx.x % 8]) +
                            threadIdx.x / 8 * 16)),
@@ -53,56 +54,57 @@ class Consumer {
             ptx::shared_address(shared.inputs[0][0][threadIdx.x % 4 * 8 + threadIdx.x / 4]) +
             kRecordCodeBytes)) {}
 
-  __device__ __forceinline__ void multiply(const jobs::Job<Config>& job, int tokens, Sums& sums) {
+  __device__ __forceinline__ bool run(const jobs::Job<Config>& job, int tokens) {
+    // Read together, these cost one wait.
     const int steps = jobs::uniform(job.steps);
+    const int first_row = jobs::uniform(job.first_row);
+    const jobs::JobGemm& gemm = job.gemm(params_);
+    const Own part(jobs::uniform(job.slabs), tokens, warp_);
+    if (part.empty()) return false;
+
+    const uint32_t weights = jobs::uniform(part.first_strip * Memory::kStripBytes);
+    const uint32_t inputs = jobs::uniform(part.first_token * kRecordBytes);
+    Sums sums;
+    with_constant<1, Own::kEights, 1>(ceil_div(part.tokens, 8), [&]<int kEights>() {
 #pragma unroll
-    for (auto& strip : sums) {
+      for (int eight = 0; eight < kEights; ++eight) {
 #pragma unroll
-      for (auto& eight : strip) eight[0] = eight[1] = eight[2] = eight[3] = 0;
-    }
-    const int strips = warp_ + kKernel.row_warps < 4 * jobs::uniform(job.slabs) ? 2 : 1;
-    with_constant<1, kKernel.strips, 1>(strips, [&]<int kStrips>() {
-      with_constant<kMultiple, kKernel.tokens, kMultiple>(tokens, [&]<int kWidth>() {
-        jobs::for_each_stage<Config>(
-            ring_, steps, [&](uint32_t stage) { add_stage<kStrips, kWidth>(stage, sums); });
+        for (auto& strip : sums[eight]) strip[0] = strip[1] = strip[2] = strip[3] = 0;
+      }
+      // Kept whole, these offsets stay in uniform registers, which a load adds for free.
+      jobs::for_each_stage<Config>(ring_, steps, [&](uint32_t stage) {
+        add_stage<kEights>(
+            ptx::opaque(weights + stage * uint32_t{sizeof(typename Memory::Weights)}),
+            ptx::opaque(inputs + stage * uint32_t{sizeof(typename Memory::Inputs)}), sums);
       });
     });
-  }
-
-  __device__ __forceinline__ void take_second_strip(int /*tokens*/, Sums& sums) const {
-#pragma unroll
-    for (int i = 0; i < kKernel.tokens / 2; ++i) sums[0][i / 4][i % 4] = sums[1][i / 4][i % 4];
+    Output<Config>(params_, gemm, job, first_row, part, sums, {sheets_, warp_}).finish();
+    return true;
   }
 
   __device__ auto& ring() { return ring_; }
 
  private:
-  template <int kStrips, int kWidth>
-  __device__ __forceinline__ void add_stage(uint32_t stage, Sums& sums) const {
-    // Kept whole, these offsets stay in uniform registers, which a load adds for free.
-    const uint32_t weights = ptx::opaque(stage * uint32_t{sizeof(typename Memory::Weights)});
-    const uint32_t inputs = ptx::opaque(stage * uint32_t{sizeof(typename Memory::Inputs)});
+  template <int kEights>
+  __device__ __forceinline__ void add_stage(uint32_t weights, uint32_t inputs, Sums& sums) const {
     Operand a[kStrips][2];
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      weights_.read(weights + s * kKernel.row_warps * Memory::kStripBytes, a[s]);
-    }
+    for (int s = 0; s < kStrips; ++s) weights_.read(weights + s * Memory::kStripBytes, a[s]);
 #pragma unroll
-    for (int first = 0; first < kWidth; first += 32) {
+    for (int first = 0; first < kEights; first += 4) {
       const auto b_scales =
-          ptx::load_input_scales<uint64_t>(scales_ + inputs + first * kRecordBytes);
-      add_eight<0>(inputs, first / 8, a, b_scales, sums);
-      add_eight<1>(inputs, first / 8 + 1, a, b_scales, sums);
-      if (first + 16 == kWidth) break;
+          ptx::load_input_scales<uint64_t>(scales_ + inputs + 8 * first * kRecordBytes);
+      add_eight<0>(inputs, first, a, b_scales, sums);
+      if (first + 1 < kEights) add_eight<1>(inputs, first + 1, a, b_scales, sums);
       // Otherwise ptxas starts nearly all of a stage's loads at once, and spills to make room.
-      if (first == 32) __syncwarp();
-      add_eight<2>(inputs, first / 8 + 2, a, b_scales, sums);
-      add_eight<3>(inputs, first / 8 + 3, a, b_scales, sums);
+      if (first == 4 && kEights > 8) __syncwarp();
+      if (first + 2 < kEights) add_eight<2>(inputs, first + 2, a, b_scales, sums);
+      if (first + 3 < kEights) add_eight<3>(inputs, first + 3, a, b_scales, sums);
     }
   }
 
   // Lane t of a quad has the scales of the t-th eight of 32 tokens.
-  template <int kLane, int kStrips>
+  template <int kLane>
   __device__ __forceinline__ void add_eight(uint32_t inputs, int eight,
                                             const Operand (&a)[kStrips][2], uint64_t b_scales,
                                             Sums& sums) const {
@@ -111,16 +113,17 @@ class Consumer {
     const auto add = [&]<int kMma>() {
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
-        ptx::scaled_mma<kInput, scale_pair_of(kInput, kMma), kLane>(
-            sums[s][eight], a[s][kMma].codes, a[s][kMma].scales, b[2 * kMma], b[2 * kMma + 1],
-            b_scales >> 32 * kMma);
+        ptx::scaled_mma<kInput, kMma, kLane>(sums[eight][s], a[s][kMma].codes, a[s][kMma].scales,
+                                             b[2 * kMma], b[2 * kMma + 1], b_scales >> 32 * kMma);
       }
     };
     add.template operator()<0>();
     add.template operator()<1>();
   }
 
+  const jobs::Params& params_;
   const int warp_;
+  const uint32_t sheets_;
   const Operands<kInput> weights_;
   Ring<Memory::kStages> ring_;
   const uint32_t codes_;  // of x, like the next

@@ -16,13 +16,14 @@ inline constexpr std::array kKernels = {
     Kernel{"sm120_tiled_mxfp4_256x128", 128, 2, 0, 8, 1, 168, InputFormat::kMxfp4, 4},
 };
 
-// With any more jobs or lines, NVFP4's wide tile would have room for only two stages.
 constexpr jobs::Design design_of(const Kernel& kernel) {
   return {.kernel = kernel,
           .shared_bytes = kPortableSharedBytes,
-          .token_multiple = 16,
-          .open_jobs = 2,
-          .slice_lines = 16,
+          .token_multiple = 8,
+          // The third lets a GEMM's loads follow another's across a job that quantizes. With more,
+          // NVFP4's wide tile would have room for only two stages.
+          .open_jobs = 3,
+          .even_blocks = false,
           .serves_linear = true,
           .releasing_lanes = 32};
 }
