@@ -1,5 +1,8 @@
 #include "harness/workbench.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "format/block_scaled.h"
 #include "format/names.h"
 
@@ -109,6 +112,23 @@ void Workbench::verify(const Kernel& kernel, Subject& subject, int64_t tokens, D
                 problem);
 }
 
+// In MX only the MMA can pass a NaN on, from its block's scale.
+void Workbench::verify_not_finite(const Kernel& kernel, Subject& subject) {
+  const Layer& layer = subject.copies.front();
+  const int64_t tokens = batches_of(kernel).front();
+  Inputs inputs = batch(subject, tokens, Dtype::kBf16).inputs;
+  for (int64_t token = 0; token < tokens; ++token) {
+    inputs.x[token * layer.inputs()] = token % 2 == 0 ? INFINITY : NAN;
+  }
+  Trial trial(layer, inputs);
+  backend_->fill(trial.call().out, 0, tokens * layer.outputs() * bytes_of(inputs.dtype));
+  layer.run(trial.call(),
+            forced_plan(kernel, layer.problem(tokens, kTopK, inputs.dtype), backend_->device()));
+  if (std::ranges::any_of(trial.output(), [](float y) { return std::isfinite(y); })) {
+    fail(ANYFP4_DEVICE_ERROR, "an input that isn't finite gave an output that is");
+  }
+}
+
 void Workbench::verify_packed(const Kernel& kernel, Format format, Layout layout) {
   const Serves serves = traits_of(kernel).serves;
   for (const Dtype dtype : {Dtype::kBf16, Dtype::kFp16}) {
@@ -120,6 +140,10 @@ void Workbench::verify_packed(const Kernel& kernel, Format format, Layout layout
         verify(kernel, subject(Shape::kSmallLinear, format, layout), tokens, dtype);
       }
     }
+  }
+  if (is_block_scaled(kernel.input) && !has_row_scale(kernel.input)) {
+    const Shape shape = serves == Serves::kLinearOnly ? Shape::kSmallLinear : Shape::kSmallMoe;
+    verify_not_finite(kernel, subject(shape, format, layout));
   }
   if (serves == Serves::kLinearOnly) return;
   for (const Slots slots : {Slots::kMostlyOnFewExperts, Slots::kNone}) {

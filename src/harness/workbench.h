@@ -53,6 +53,7 @@ class Workbench {
   Batch& batch(Subject& subject, int64_t tokens, Dtype dtype, Slots slots = Slots::kAll);
   void verify(const Kernel& kernel, Subject& subject, int64_t tokens, Dtype dtype,
               Slots slots = Slots::kAll, bool atomic_sum = false);
+  void verify_not_finite(const Kernel& kernel, Subject& subject);
   void verify_packed(const Kernel& kernel, Format format, Layout layout);
   void verify_in_place(const Kernel& kernel);
   Timing time(const Kernel& kernel, Subject& subject, int64_t tokens);
