@@ -104,7 +104,7 @@ Quantizing quantizing_for(GemmStep& down, const Design& design, const Work& work
   const float static_scale = work.down.static_scale(design.kernel.input);
   return {.rows = work.scratch(design.in_records() ? layout.block_scales : layout.hidden),
           .row_bytes = row_bytes,
-          .stage_rows = design.stage_bytes_to_quantize() / std::max<int>(row_bytes, 1),
+          .stage_rows = design.stage_bytes_to_quantize() / std::max(static_cast<int>(row_bytes), 1),
           .scales = scales,
           .static_scale = static_scale,
           .static_inverse = 1 / static_scale,
