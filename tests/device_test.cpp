@@ -113,13 +113,17 @@ void DeviceTest::expect_match(Reference& reference, const Layer& layer, const Tr
   EXPECT_EQ(result.wrong, 0) << result.worst_element;
 }
 
-void DeviceTest::expect_reference(const LayerSpec& spec, const Inputs& inputs,
-                                  int64_t most_tokens) {
+void DeviceTest::expect_reference(const LayerSpec& spec, const Inputs& inputs, int64_t most_tokens,
+                                  bool (*wanted)(const Kernel&)) {
   Reference reference(spec, inputs, most_tokens);
+  int runs = 0;
   for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
+    if (wanted != nullptr && !wanted(layer.plan(trial.call()).kernel())) return;
     layer.run(trial.call());
     expect_match(reference, layer, trial);
+    ++runs;
   });
+  EXPECT_GT(runs, 0);
 }
 
 Inputs DeviceTest::repeat(const LayerSpec& spec, const Token& token, int64_t tokens, Dtype dtype) {
@@ -149,19 +153,6 @@ void DeviceTest::expect_values(std::span<const float> actual, int64_t width, Dty
     FAIL() << "token " << i / width << ", output " << i % width << " is " << actual[i] << ", not "
            << value;
   }
-}
-
-void DeviceTest::expect_reference_from(const LayerSpec& spec, const Inputs& inputs,
-                                       bool (*wanted)(const Kernel&)) {
-  Reference reference(spec, inputs);
-  int runs = 0;
-  for_each_kernel(spec, inputs, [&](const Layer& layer, const Trial& trial) {
-    if (!wanted(layer.plan(trial.call()).kernel())) return;
-    layer.run(trial.call());
-    expect_match(reference, layer, trial);
-    ++runs;
-  });
-  EXPECT_GT(runs, 0);
 }
 
 void DeviceTest::expect_rows(const LayerSpec& spec, const Token& token,

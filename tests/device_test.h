@@ -71,13 +71,10 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   // Of a trial that has run.
   static void expect_match(Reference& reference, const Layer& layer, const Trial& trial);
 
-  // Compares every element of up to `most_tokens` tokens.
+  // Compares every element of up to `most_tokens` tokens, for all kernels or those `wanted`.
   static void expect_reference(const LayerSpec& spec, const Inputs& inputs,
-                               int64_t most_tokens = INT64_MAX);
-
-  // The same for the kernels that are `wanted`, of which there must be one.
-  static void expect_reference_from(const LayerSpec& spec, const Inputs& inputs,
-                                    bool (*wanted)(const Kernel&));
+                               int64_t most_tokens = INT64_MAX,
+                               bool (*wanted)(const Kernel&) = nullptr);
 
   // At every batch size and dtype, each row must be `row` (padded with its last value), to one
   // rounding of the output. With fewer bits it must match the reference, which must be near `row`.

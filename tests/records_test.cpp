@@ -195,8 +195,8 @@ TEST_P(DeviceTest, SmallLayersInEveryCountOfPartsOfK) {
   }
 }
 
-// SM120's warps share out a job's tokens in one, two or four ways, by its slabs of rows and by
-// whether it has a gate. The experts' counts of tokens leave them every width.
+// SM120's warps share out a job's tokens in one, two or four ways, by its slabs of rows. The
+// experts' counts of tokens leave them every width.
 TEST_P(DeviceTest, JobsOfEveryCountOfSlabs) {
   if (backend().device().capability < 100) GTEST_SKIP() << "needs a Blackwell GPU or a twin of one";
   constexpr int kExperts = 19;
@@ -211,7 +211,7 @@ TEST_P(DeviceTest, JobsOfEveryCountOfSlabs) {
         Inputs inputs = random_inputs(random(), spec, std::ssize(ids), 1,
                                       slabs % 2 == 0 ? Dtype::kBf16 : Dtype::kFp16);
         inputs.ids = ids;
-        expect_reference_from(spec, inputs, is_persistent_on_blackwell);
+        expect_reference(spec, inputs, inputs.tokens, is_persistent_on_blackwell);
       }
     }
   }
@@ -226,7 +226,8 @@ TEST_P(DeviceTest, ALinearLayerWithAShortLastWave) {
        {std::pair{kFormats[0], 2}, {kFormats[2], device.sm_count / 2}}) {
     const LayerSpec spec = random().linear(sized(format, 48, 64), true);
     const int tokens = (device.sm_count + left) * tile - 70;
-    expect_reference_from(spec, random_inputs(random(), spec, tokens, 1, Dtype::kBf16), splits_k);
+    expect_reference(spec, random_inputs(random(), spec, tokens, 1, Dtype::kBf16), tokens,
+                     splits_k);
   }
 }
 

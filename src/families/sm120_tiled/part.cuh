@@ -16,7 +16,8 @@ struct Part {
   static constexpr int kEights = kKernel.tokens / 8 * kKernel.strips / kStrips;  // at most
   using Sums = float[kEights][kStrips][4];
 
-  // Scales and factors are loaded 32 tokens at a time, and no way's last pass the tile's end.
+  // Scales and factors are loaded 32 tokens at a time. With at most four ways, that stays in the
+  // tile.
   __device__ Part(int slabs, int job_tokens, int warp) {
     static_assert(kKernel.warps() == 8 && kKernel.tokens == 4 * 32);
     const int halvings = slabs > 2 ? 0 : 3 - slabs;
