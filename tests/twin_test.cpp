@@ -2,7 +2,7 @@
 
 #include "cuda/twin.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <functional>
 #include <random>
@@ -112,6 +112,22 @@ INSTANTIATE_TEST_SUITE_P(Of, TwinTest,
                          testing::Values(InputFormat::kNvfp4, InputFormat::kMxfp4,
                                          InputFormat::kMxfp8),
                          [](const auto& test) { return name_of(test.param); });
+
+TEST_P(TwinTest, DecodesEveryCodeAndScaleAsTheReferenceDoes) {
+  using testing::NanSensitiveDoubleEq;
+  const Format format = weight_format(GetParam());
+  visit_block_scaled(GetParam(), [&]<InputFormat kInput>() {
+    using Values = twin::Decoded<kInput>;
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      const uint32_t word = byte << 8 | 0xFFFF00FF;
+      const float input = Values::kFp8 ? e4m3_value(byte) : e2m1_value(byte & 15);
+      const float scale = is_legal_scale(format, byte) ? scale_value(format, byte) : NAN;
+      EXPECT_THAT(double{Values::input(word, Values::kElements / 4)}, NanSensitiveDoubleEq(input))
+          << byte;
+      EXPECT_THAT(Values::scale(word, 1), NanSensitiveDoubleEq(scale)) << byte;
+    }
+  });
+}
 
 TEST_P(TwinTest, EqualsAProductInCuTesLayouts) {
   EXPECT_EQ(wrong_sums(GetParam(), [](Warp&) {}), 0);

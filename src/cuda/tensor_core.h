@@ -11,8 +11,7 @@
 
 #include <array>
 
-#include "format/block_scaled.h"
-#include "format/numbers.h"
+#include "cuda/twin.h"
 
 namespace anyfp4::core::tensor_core {
 
@@ -67,24 +66,25 @@ struct Operand {
   uint32_t scales;
 };
 
-// `value(word, i)` is a word's i-th element. A scale that the hardware doesn't define is a NaN.
+// `value(word, i)` is a word's i-th element.
 template <InputFormat kInput, typename Value>
 ANYFP4_HOST_DEVICE float twin_dot(float sum, const Operand& a, const Operand& b, Value value) {
   constexpr int kElements = 32 / bits_of(kInput);
   constexpr int kWords = is_block_scaled(kInput) ? block_of(kInput) / kElements : kWeightColumns;
-  const auto scale = [](uint32_t word, int block) -> double {
-    const uint32_t byte = word >> 8 * block & 255;
-    constexpr Format kFormat = weight_format(kInput);
-    if (!is_block_scaled(kInput)) return 1;
-    return is_legal_scale(kFormat, byte) ? scale_value(kFormat, byte) : NAN;
+  // Beside weights of four bits, a float holds the sum of a word of narrow elements exactly.
+  using Exact = std::conditional_t<is_block_scaled(kInput), float, double>;
+  const auto scale = [](uint32_t word, int block) {
+    return is_block_scaled(kInput) ? twin::Decoded<kInput>::scale(word, block) : 1;
   };
   double total = sum;
   for (int first = 0; first < kWeightColumns; first += kWords) {
     double block = 0;
     for (int word = first; word < first + kWords; ++word) {
+      Exact exact = 0;
       for (int i = 0; i < kElements; ++i) {
-        block += double{value(a.words[word], i)} * value(b.words[word], i);
+        exact += Exact{value(a.words[word], i)} * value(b.words[word], i);
       }
+      block += exact;
     }
     total += block * scale(a.scales, first / kWords) * scale(b.scales, first / kWords);
   }

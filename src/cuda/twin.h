@@ -30,6 +30,18 @@ struct ScaleLanes {
   int b = 0;
 };
 
+// The float whose sign is the code's, and whose exponent and mantissa end in the code's, is off
+// only by the difference of the two biases, for subnormals too. Decoding is most of a twin's time,
+// and this takes no branch.
+template <int kExponentBits, int kMantissaBits>
+ANYFP4_HOST_DEVICE float small_float(uint32_t code) {
+  constexpr int kBits = kExponentBits + kMantissaBits;
+  constexpr uint32_t kBias = (1U << (kExponentBits - 1)) - 1;
+  const uint32_t magnitude = code & ((1U << kBits) - 1);
+  return std::bit_cast<float>(code >> kBits << 31 | magnitude << (23 - kMantissaBits)) *
+         std::bit_cast<float>((254 - kBias) << 23);
+}
+
 // What the hardware doesn't define is a NaN here, so that no test can pass on it.
 template <InputFormat kInput>
 struct Decoded {
@@ -37,19 +49,22 @@ struct Decoded {
   static constexpr int kElements = kFp8 ? 4 : 8;
 
   ANYFP4_HOST_DEVICE static float weight(uint32_t word, int index) {
-    if (!kFp8) return e2m1_value(word >> 4 * index & 15);
+    if (!kFp8) return small_float<2, 1>(word >> 4 * index);
     const uint32_t byte = word >> 8 * index & 255;
-    return (byte & 0xC3) != 0 ? NAN : e2m1_value(byte >> 2);
+    return (byte & 0xC3) != 0 ? NAN : small_float<2, 1>(byte >> 2);
   }
 
   ANYFP4_HOST_DEVICE static float input(uint32_t word, int index) {
-    return kFp8 ? e4m3_value(word >> 8 * index & 255) : weight(word, index);
+    if (!kFp8) return weight(word, index);
+    const uint32_t byte = word >> 8 * index;
+    return (byte & 0x7F) == 0x7F ? NAN : small_float<4, 3>(byte);
   }
 
   ANYFP4_HOST_DEVICE static double scale(uint32_t word, int index) {
     const uint32_t byte = word >> 8 * index & 255;
     constexpr Format kFormat = weight_format(kInput);
-    return is_legal_scale(kFormat, byte) ? scale_value(kFormat, byte) : NAN;
+    if (!is_legal_scale(kFormat, byte)) return NAN;
+    return kFormat == Format::kNvfp4 ? small_float<4, 3>(byte) : scale_value(kFormat, byte);
   }
 };
 

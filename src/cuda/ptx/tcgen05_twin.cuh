@@ -77,8 +77,7 @@ __device__ __noinline__ void tensor_mma(uint32_t sums, uint32_t weights, uint32_
     if constexpr (kInput == InputFormat::k16Bit) {
       return half_of<T>(word, i);
     } else {
-      return kInput == InputFormat::kMxfp8 ? e4m3_value(word >> 8 * i & 255)
-                                           : e2m1_value(word >> 4 * i & 15);
+      return twin::Decoded<kInput>::input(word, i);
     }
   };
   tensor_core::Operand a{.scales = scales_of(weight_scales, row)};
