@@ -245,18 +245,26 @@ __global__ void __launch_bounds__(kQuantizeThreads)
   if (!step.follows_sort) ptx::follow_previous_kernel();
   if (const int64_t row = row_to_quantize(step); row >= 0) {
     const T* x = static_cast<const T*>(step.x) + row * step.x_stride;
-    ChunkOf<T> chunk;
-    int first;
     const BlockScaling scaling(kInput, step.static_scale);
-    const float widest = scaling.wide(scan_row(step, x, chunk, first));
-    if (threadIdx.x == 0) step.scales[row] = scaling.row_scale(widest);
     const uint32_t records = ceil_div(step.columns, Writer::kChunks * kChunkColumns);
-    uint8_t* const out = step.out + row * records * Writer::kBytes;
-    for_each_chunk(step, x, chunk, first, [&](uint32_t column) {
+    ChunkOf<T> chunk;
+    const auto store = [&](uint32_t column, float power) {
       const uint32_t index = column / kChunkColumns;
-      Writer::store(chunk, index, scaling, scaling.power(widest), out,
+      Writer::store(chunk, index, scaling, power, step.out + row * records * Writer::kBytes,
                     index < records * Writer::kChunks);
-    });
+    };
+    if constexpr (has_row_scale(kInput)) {
+      int first;
+      const float widest = scaling.wide(scan_row(step, x, chunk, first));
+      if (threadIdx.x == 0) step.scales[row] = scaling.row_scale(widest);
+      for_each_chunk(step, x, chunk, first, [&](int at) { store(at, scaling.power(widest)); });
+    } else {
+      for (int first = 0; first < step.columns; first += blockDim.x * kChunkColumns) {
+        const int column = first + threadIdx.x * kChunkColumns;
+        chunk.load(step, x, column);
+        store(column, 1);
+      }
+    }
   }
   // As in cuda/quantize.cu, one block keeps the launch from ending before the sort.
   if (step.follows_sort && blockIdx.x == 0) ptx::follow_previous_kernel();
