@@ -57,7 +57,8 @@ __device__ inline void read_first_job(const Params& params) {
   const Schedule& schedule = params.gemms[0].step.schedule;
   if (params.first_tiles != FirstTiles::kFromSort) return;
   if (first_tile(params) >= schedule.tile_count) return;
-  const TokenTile tile = load_tile(schedule.tiles + first_tile(params));
+  const auto* words = reinterpret_cast<const int4*>(schedule.tiles + first_tile(params));
+  const auto tile = std::bit_cast<TokenTile>(__ldcg(words));
   if (tile.count > 0) prefetch_first_job(params, tile.expert);
 }
 

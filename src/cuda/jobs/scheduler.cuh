@@ -84,8 +84,8 @@ class Scheduler {
 
   // If its count shows a job's inputs to be there, the job needs no other load to wait for them.
   __device__ TokenTile acquire_tile(uint32_t index) const {
-    const int4 words = ptx::load_acquiring(reinterpret_cast<const int4*>(tile_at(index)));
-    return {words.x, words.y, words.z, words.w};
+    const auto* words = reinterpret_cast<const int4*>(tile_at(index));
+    return std::bit_cast<TokenTile>(ptx::load_acquiring(words));
   }
 
   struct Found {

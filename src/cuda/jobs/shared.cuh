@@ -11,15 +11,10 @@
 namespace anyfp4::core::jobs {
 
 constexpr int kLoaderThreads = 96;
+constexpr int kFirstFreeBarrier = 8;  // A family may use the numbered barriers from this one on.
 
 // Only through a shuffle does ptxas keep what follows from a value in uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
-// In one load, from L2.
-__device__ inline TokenTile load_tile(const TokenTile* tile) {
-  const int4 words = __ldcg(reinterpret_cast<const int4*>(tile));
-  return {words.x, words.y, words.z};
-}
 
 // One tile of tokens times one block of rows, of either GEMM, or some of its tokens to quantize.
 template <typename Config>
@@ -95,6 +90,7 @@ struct Shared {
     return kKernel.tokens * kInputRowBytes + (token % 32 * (kKernel.tokens / 32) + token / 32) * 16;
   }
 
+  static_assert(kWarpgroups + 2 < kFirstFreeBarrier);
   __device__ static void sync_consumers() { ptx::sync_at(kWarpgroups + 2, 128 * kWarpgroups); }
 
   // A loading warp tells the scheduler that its job has so many stages left, which last about as

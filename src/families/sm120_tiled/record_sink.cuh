@@ -73,8 +73,9 @@ class RecordSink {
  private:
   __device__ int side() const { return sheets_.warp() & 1; }
 
-  // Lower numbers are the persistent kernel's own.
-  __device__ void sync_pair() const { ptx::sync_at(8 + (sheets_.warp() >> 1), 64); }
+  __device__ void sync_pair() const {
+    ptx::sync_at(jobs::kFirstFreeBarrier + (sheets_.warp() >> 1), 64);
+  }
 
   __device__ __forceinline__ void read_pieces(uint32_t sheet, int first) {
 #pragma unroll
