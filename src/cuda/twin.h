@@ -30,9 +30,9 @@ struct ScaleLanes {
   int b = 0;
 };
 
-// The float whose sign is the code's, and whose exponent and mantissa end in the code's, is off
-// only by the difference of the two biases, for subnormals too. Decoding is most of a twin's time,
-// and this takes no branch.
+// Puts a code's bits where a float's exponent meets its mantissa. That is off only by the
+// difference of the two biases, for subnormals too. It takes no branch, since decoding is most of a
+// twin's work.
 template <int kExponentBits, int kMantissaBits>
 ANYFP4_HOST_DEVICE float small_float(uint32_t code) {
   constexpr int kBits = kExponentBits + kMantissaBits;

@@ -57,6 +57,7 @@ __device__ inline void read_first_job(const Params& params) {
   const Schedule& schedule = params.gemms[0].step.schedule;
   if (params.first_tiles != FirstTiles::kFromSort) return;
   if (first_tile(params) >= schedule.tile_count) return;
+  // In one load, from L2.
   const auto* words = reinterpret_cast<const int4*>(schedule.tiles + first_tile(params));
   const auto tile = std::bit_cast<TokenTile>(__ldcg(words));
   if (tile.count > 0) prefetch_first_job(params, tile.expert);
