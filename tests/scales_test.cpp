@@ -131,6 +131,21 @@ TEST_P(DeviceTest, AScaleThatLeavesFp32WithTheGlobalScaleStillWorks) {
   expect_values(run(layer, trial), 16, Dtype::kBf16, {0x1.8p-55});
 }
 
+TEST_P(DeviceTest, RowScalesAtTheEndsOfFp32) {
+  Weight least = flat_mxfp4(1, 0);
+  least.experts[0].global_scale = 0x1p-22F;
+  Weight most = made_of(
+      {Format::kNvfp4, 16, 16, 32}, [](auto...) { return 2; }, [](auto...) { return 0x78; });
+  most.experts[0].global_scale = 0x1p124F;
+  for (const auto& [weight, x, sum] :
+       {std::tuple{least, 0x1p100F, 0x1p-44}, {most, 0x1p-100F, 0x1p37}}) {
+    const LayerSpec spec{.parts = {weight}};
+    const Layer layer(spec, backend());
+    const Trial trial(layer, repeat(spec, {.x = {x}}, 300, Dtype::kBf16));
+    expect_values(run(layer, trial), 16, Dtype::kBf16, {sum});
+  }
+}
+
 TEST_P(DeviceTest, A1TinyScalesBesideTheLargest) {
   constexpr std::array kBytes = {0x00, 0x01, 0x07, 0x08, 0x7E};
   const Weight weight = made_of(

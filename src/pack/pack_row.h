@@ -129,12 +129,13 @@ ANYFP4_HOST_DEVICE inline int excess_of_row(const PackJob& job, int row, int lan
 }
 
 // E8M0 spans more than any 16-bit format, and code x E4M3 more than FP8, but one row seldom does.
+// FP32 must hold the row's scale, also with sums_factor(), which an epilogue may fold into it.
 ANYFP4_HOST_DEVICE inline RowShift shift_of(const MatrixPlace& place, const RowScan& scan) {
-  if (scan.highest < 0) return {};
-  const RowShift shift{scan.highest - top_exponent(place.packed.scale_code),
-                       scan.highest - scan.lowest};
-  const bool exact =
-      ldexpf(ldexpf(place.global_scale, shift.exponent), -shift.exponent) == place.global_scale;
+  const ScaleCode code = place.packed.scale_code;
+  RowShift shift;
+  if (scan.highest >= 0) shift = {scan.highest - top_exponent(code), scan.highest - scan.lowest};
+  const float folded = ldexpf(place.global_scale, shift.exponent) * sums_factor(code);
+  const bool exact = ldexpf(folded / sums_factor(code), -shift.exponent) == place.global_scale;
   return exact && shift.span <= 127 ? shift : RowShift{0, kUnboundedSpan};
 }
 

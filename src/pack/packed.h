@@ -29,6 +29,9 @@ constexpr ScaleCode scale_code(Format format, Layout layout) {
 // The exponent field of that largest scale: it lies between 256 and 480, or is 1.
 constexpr int top_exponent(ScaleCode code) { return code == ScaleCode::kE5M3 ? 29 : 127; }
 
+// What sums of weights that were decoded to 16 bits must be multiplied by, in BF16 and FP16 alike.
+constexpr float sums_factor(ScaleCode code) { return code == ScaleCode::kE8M0 ? 0x1p-1F : 0x1p7F; }
+
 constexpr uint32_t kE5M3Bias = 21;
 constexpr uint32_t kE5M3OverE4M3 = (kE5M3Bias - 7) << 3;  // of the bytes of one normal number
 

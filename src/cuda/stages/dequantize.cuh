@@ -82,9 +82,6 @@ class ScaleDecoder {
   uint32_t raise_[2];
 };
 
-// What sums of decoded weights must be multiplied by, in BF16 and FP16 alike.
-constexpr float sums_factor(ScaleCode code) { return code == ScaleCode::kE8M0 ? 0x1p-1F : 0x1p7F; }
-
 // An MMA's A operand from two placed pairs of row g, two of row g + 8, and the rows' two scales.
 template <typename T>
 __device__ inline void scale_operand(uint32_t (&a)[4], const uint32_t* upper, const uint32_t* lower,
