@@ -22,7 +22,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
                            : quantized_row_bytes(format, columns);
     };
     quantized = take(larger_gemm(row_bytes, InputFormat::kFp8, 0), 1);
-    row_scales = take(problem.slots() + (needs.counts_rows ? 1 : 0), sizeof(float));
+    row_scales = take(problem.slots(), sizeof(float));
   }
   if (needs.block_scales) {
     block_scales =

@@ -13,7 +13,6 @@ namespace anyfp4::core {
 struct WorkspaceNeeds {
   bool fp32_rows = false;  // between the steps, and so x is always copied
   bool quantizes = false;
-  bool counts_rows = false;  // in a word after their scales
   bool block_scales = false;
   std::optional<Records> records;  // instead, and then the intermediate is never in 16 bits
   bool quantizes_hidden_in_place = false;
@@ -56,7 +55,6 @@ inline WorkspaceLayout usual_workspace(const Problem& problem) {
 inline WorkspaceLayout usual_workspace(const Plan& plan, const Problem& problem) {
   return {problem,
           {.quantizes = plan.kernel().quantizes(),
-           .counts_rows = plan.first.later_tiles > 0,
            .bf16_partials = has_bf16_partials(plan.arithmetic, problem.dtype)}};
 }
 

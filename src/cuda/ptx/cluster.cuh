@@ -17,6 +17,15 @@ __device__ inline void sync_cluster() {
                    : "memory");
 }
 
+// The same in two steps. A thread that needs nothing from the others may leave out the second.
+__device__ inline void arrive_at_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ inline void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 __device__ inline uint32_t in_block(uint32_t address, uint32_t rank) {
   uint32_t result;

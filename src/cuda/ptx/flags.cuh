@@ -3,13 +3,9 @@
 
 namespace anyfp4::core::ptx {
 
-// A thread that acquires what either of these two wrote sees the writes that came before it.
-__device__ inline void add_releasing(int* counter, int amount) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
-}
-
-__device__ inline void store_releasing(float* flag, float value) {
-  asm volatile("st.release.gpu.global.f32 [%0], %1;" ::"l"(flag), "f"(value) : "memory");
+// A thread that acquires what this wrote sees the writes that came before it.
+__device__ inline void add_releasing(void* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 __device__ inline int load_acquiring(const int* counter) {

@@ -118,7 +118,9 @@ int later_tiles(const Launch& launch, const WeightShape& shape, const Load& load
   const double mmas_ns = static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) * columns /
                          step_columns(kernel) * (kFp8Costs.mma + kFp8Costs.mma_power);
   const bool keeps_ahead = kRowNs + kColumnNs * columns <= kQuantizingWarps * mmas_ns;
-  if (!can_quantize(kernel) || launch.k_blocks > 1 || !keeps_ahead) return 0;
+  // Each warp takes one ticket more than it gets rows.
+  const bool countable = load.slots + kQuantizingWarps * device.sm_count <= kMostTickets;
+  if (!can_quantize(kernel) || launch.k_blocks > 1 || !keeps_ahead || !countable) return 0;
   const auto tiles = static_cast<int>(load.tiles);
   const auto in_a_wave =
       static_cast<int>(ceil_div(device.sm_count, row_blocks(launch, shape.rows)));
@@ -193,10 +195,7 @@ class HopperLinearFamily final : public Family {
 
   size_t workspace_bytes(const Problem& problem, const Device& device) const override {
     if (device.capability != 90 || problem.layout != Layout::kTiled || problem.is_moe()) return 0;
-    // Later tiles need an earlier one.
-    const WorkspaceNeeds needs{.quantizes = problem.precision != Precision::kA16,
-                               .counts_rows = problem.tokens > kLeastTokensToQuantize};
-    return WorkspaceLayout(problem, needs).bytes;
+    return usual_workspace(problem).bytes;
   }
 
   size_t used_workspace_bytes(const Plan& plan, const Problem& problem,

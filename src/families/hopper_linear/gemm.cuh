@@ -9,7 +9,6 @@
 // blocks that share x.
 #pragma once
 
-#include "cuda/stages/params.cuh"
 #include "families/hopper_linear/main_loop.cuh"
 #include "families/hopper_linear/output.cuh"
 #include "families/hopper_linear/producer.cuh"
@@ -54,9 +53,14 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
       if (turn > 0) return;
     }
     if (params.split_bits > 0) {
-      add_across_cluster<kTokens>(
-          params, sums, inbox + team_index * kInboxBytes<kTokens>,
-          shared + kLayout.barriers + Ring<kLayout.stages>::kBytes + 8 * team_index);
+      const uint32_t barrier =
+          shared + kLayout.barriers + Ring<kLayout.stages>::kBytes + 8 * team_index;
+      if (swaps_halves<kIndex>(params)) {
+        swap_halves<kTokens>(sums, ptx::shared_address(team.storage) + 16 * team.thread, barrier);
+      } else {
+        add_across_cluster<kIndex>(params, sums, inbox + team_index * kInboxBytes<kTokens>,
+                                   barrier);
+      }
       if (team.tile.count <= 0) return;
     }
     finish_tile<T, kLayout.slice_tokens, kLayout.output_boxes>(params, team, team_index, header,
@@ -84,6 +88,22 @@ __device__ inline void init_barriers(const Params& params, uint32_t barriers) {
   ptx::fence_async_proxy();
 }
 
+__device__ inline void prefetch_maps(const Params& params, int tile_tokens) {
+  ptx::prefetch_map(&params.weights[0]);
+  if (!params.ragged && params.tokens >= tile_tokens) ptx::prefetch_map(&params.x[0]);
+  if (!params.ragged && params.tokens % tile_tokens != 0) ptx::prefetch_map(&params.x[1]);
+  if (stores_by_tma(tile_tokens) && params.in_boxes) ptx::prefetch_map(&params.out);
+}
+
+// Blocks start as the kernel before leaves their SMs, the first about a microsecond ahead of the
+// last, and take most of another to reach their loads. So the first few send for everyone's first
+// weights at once. A warp's lanes take turns at that, so the runs are spread over the warps.
+__device__ inline void prefetch_head_start(const HeadStart& start, int warp, int warps) {
+  const uint32_t run = blockIdx.x + kPrefetchingBlocks * (warp + warps * threadIdx.x);
+  if (blockIdx.x >= kPrefetchingBlocks || run >= start.runs) return;
+  ptx::prefetch_bytes(start.weights + uint64_t{run} * start.stride / 16 * 16, 128 * start.lines);
+}
+
 // Blocks are (32, warps), the consumers first.
 template <typename T, int kBlock, int kIndex>
 __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThreads,
@@ -105,24 +125,15 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
   const Gemm& gemm = params.gemm;
   const int warp = __shfl_sync(~0U, threadIdx.y, 0);
   const int thread = threadIdx.x + 32 * warp;
-  if (thread == 32 * kKernel.warps()) {
-    ptx::prefetch_map(&params.weights);
-  } else if (thread == 32 * kKernel.warps() + 32) {
-    init_barriers<kIndex>(params, ptx::shared_address(shared) + kLayout.barriers);
-  }
-  __syncthreads();
-  if (is_paired<kIndex>(params)) ptx::sync_cluster();  // Each uses the other's barriers.
-
   if (warp >= kKernel.warps()) {
     // Unless x is ragged, the last two producer warps have time for this.
     if (thread == 32 * kKernel.warps() + 64) {
-      if (!params.ragged && params.tokens >= kKernel.tokens) ptx::prefetch_map(&params.x[0]);
-      if (!params.ragged && params.tokens % kKernel.tokens != 0) ptx::prefetch_map(&params.x[1]);
-      if (stores_by_tma(kKernel.tokens) && params.in_boxes) ptx::prefetch_map(&params.out);
+      init_barriers<kIndex>(params, ptx::shared_address(shared) + kLayout.barriers);
+    } else if (thread == 32 * kKernel.warps() + 96) {
+      prefetch_maps(params, kKernel.tokens);
     }
     __syncwarp();
     ptx::give_up_registers<kProducerRegisters>();
-    if (warp == kKernel.warps() + 3) fetch_params<kMapsBytes>(params);
     Producer<kBlock, kIndex>(params, ptx::shared_address(shared)).run(warp - kKernel.warps());
     if constexpr (can_quantize(kKernel)) {
       const int spare = warp - (kKernel.warps() + 4 - kQuantizingWarps);
@@ -132,6 +143,9 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
       }
     }
   } else {
+    prefetch_head_start(params.head_start, warp, kKernel.warps());
+    __syncwarp();
+    wait_for_barriers<kIndex>(params);
     if constexpr (kKernel.is_fp8()) {
       // The first loads needn't wait for this.
       if (thread < 256) {

@@ -47,11 +47,11 @@ constexpr int most_shared_bytes(const Kernel& kernel) {
 }
 
 // See later_rows.cuh. Layers with enough tokens for that have these tiles.
-constexpr int kLeastTokensToQuantize = 192;
 constexpr bool can_quantize(const Kernel& kernel) {
-  return kernel.is_fp8() && kernel.tokens >= kLeastTokensToQuantize;
+  return kernel.is_fp8() && kernel.tokens >= 192;
 }
 constexpr int kQuantizingWarps = 2;
+constexpr uint32_t kMostTickets = (1 << 23) - 1;
 
 // A block's shared memory: each warpgroup's header and output, the stages of x, those of the
 // weights, the table of FP8 weights, the barriers and the quantizing warps' groups. The epilogue
@@ -109,6 +109,11 @@ struct WgmmaLayout {
 constexpr int most_k_blocks(const Kernel& kernel, int64_t columns) {
   const int64_t stages = ceil_div(columns, 64 * WgmmaLayout(kernel).stage_tiles);
   return static_cast<int>(std::min<int64_t>({kMostClusterBlocks, kernel.tokens / 8, stages}));
+}
+
+// Two blocks that share out K swap halves of their sums, if a warpgroup's boxes can hold one.
+constexpr bool can_swap(const Kernel& kernel) {
+  return WgmmaLayout(kernel).output_boxes * WgmmaLayout::kBoxTokens >= kernel.tokens;
 }
 
 // A box can't end inside a step. Rows of FP8 are padded to whole ones.

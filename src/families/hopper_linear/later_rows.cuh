@@ -4,9 +4,7 @@
 // GEMM leaves memory and two warps of each block idle. So the pass takes only the first rows, and
 // those warps keep ahead of the tiles with the rest.
 //
-// The pass sets the later rows' scales to zero, which no row has, so a scale also says that its row
-// is there. Only running warps take tickets for rows, so none waits for a block that isn't
-// resident.
+// Only running warps take tickets for rows, so none waits for a block that isn't resident.
 #pragma once
 
 #include "cuda/ptx/flags.cuh"
@@ -19,7 +17,27 @@
 
 namespace anyfp4::core::hopper_linear {
 
-__device__ inline bool is_a_scale(float value) { return __float_as_uint(value) != 0; }
+// What a later row has in place of its scale. The pass clears it, and it stays zero until the row
+// is there. A scale is a power of two or the static one, so an exponent or the sign says which.
+// That leaves the mantissa free, and the last row's counts the tickets.
+class RowMark {
+ public:
+  __device__ explicit RowMark(float word) : bits_(std::bit_cast<uint32_t>(word) & ~kMostTickets) {}
+
+  __device__ static uint32_t of(float scale, const LaterRows& later) {
+    return scale == later.static_scale ? kStatic : __float_as_uint(scale);
+  }
+
+  __device__ bool is_there() const { return bits_ != 0; }
+  __device__ float scale(const LaterRows& later) const {
+    return bits_ == kStatic ? later.static_scale : __uint_as_float(bits_);
+  }
+
+ private:
+  static constexpr uint32_t kStatic = 1U << 31;
+
+  const uint32_t bits_;
+};
 
 // Few warps are at it, so each has a whole row in flight, or as much as its registers hold.
 template <typename T>
@@ -48,14 +66,15 @@ __device__ __forceinline__ void quantize_later_rows(const Params& params, Fp8Gro
   const auto row_bytes = static_cast<int>(params.gemm.x_stride);
   const auto x_of = [&](int row) { return static_cast<const T*>(later.x) + row * later.x_stride; };
   const auto take_ticket = [&] {
-    auto* tickets = reinterpret_cast<uint32_t*>(later.scales + params.tokens);
-    return threadIdx.x == 0 ? atomicInc(tickets, INT_MAX) : 0;
+    return threadIdx.x == 0 ? atomicInc(later.marks + (params.tokens - 1), UINT_MAX) : 0;
   };
-  const auto row_of = [&](int ticket) { return later.first + __shfl_sync(~0U, ticket, 0); };
+  const auto row_of = [&](uint32_t ticket) {
+    return later.first + static_cast<int>(__shfl_sync(~0U, ticket, 0) & kMostTickets);
+  };
 
   ptx::follow_previous_kernel();
   for (int row = row_of(take_ticket()), next; row < params.tokens; row = next) {
-    const int ticket = take_ticket();
+    const uint32_t ticket = take_ticket();
     const T* x = x_of(row);
     const float largest = largest_in_row(x, columns);
     ChunkOf<T> chunks[2];
@@ -77,7 +96,7 @@ __device__ __forceinline__ void quantize_later_rows(const Params& params, Fp8Gro
     }
     // After store()'s __syncwarp(), the first lane vouches for all of the row.
     if (threadIdx.x == 0) {
-      ptx::store_releasing(later.scales + row, reported_fp8_scale(largest, scale));
+      ptx::add_releasing(later.marks + row, RowMark::of(reported_fp8_scale(largest, scale), later));
     }
   }
 }
@@ -91,7 +110,7 @@ __device__ __forceinline__ void wait_for_rows(const Params& params, const TokenT
 #pragma unroll
     for (int first = 0; first < kTokens; first += 32) {
       const int token = min(first + static_cast<int>(threadIdx.x), tile.count - 1);
-      there &= is_a_scale(ptx::load_relaxed(params.x_scales + tile.first + token));
+      there &= RowMark(ptx::load_relaxed(params.x_scales + tile.first + token)).is_there();
     }
   }
   ptx::fence_acquiring();

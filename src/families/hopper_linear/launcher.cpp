@@ -41,7 +41,10 @@ Params params_of(const Launch& launch, const GemmStep& step, const LaterRows& la
                 .x_scales = step.x_scales,
                 .later = later};
 
-  map_weights(params.weights, step.weights, 1, launch.rows(), 64 * layout.stage_tiles);
+  for (int narrow = 0; narrow <= (launch.narrow_blocks > 0 ? 1 : 0); ++narrow) {
+    map_weights(params.weights.at(narrow), step.weights, 1, launch.rows() - narrow * kWarpgroupRows,
+                64 * layout.stage_tiles);
+  }
   const auto map_x = [&](CUtensorMap& map, int tile_tokens) {
     map_tensor(map, step.x,
                {{kInputRowBytes / 2, 2, kInputRowBytes / 2},
@@ -61,14 +64,21 @@ Params params_of(const Launch& launch, const GemmStep& step, const LaterRows& la
   return params;
 }
 
-// The start of each block's part of K, in every strip. More would hold up the loads of x.
-HeadStart head_start_of(const Launch& launch, const Packed& weights) {
-  const int64_t bytes = std::min<int64_t>(weights.expert_bytes / 6, 8 << 20);
-  const int64_t runs = int64_t{weights.geometry.rows / kStripRows} * launch.k_blocks;
+// The start of each block's part of K, in the strips of the first wave. More than these bytes
+// would hold up the loads of x.
+HeadStart head_start_of(const Launch& launch, const GemmStep& step, int sm_count, int64_t run_bytes,
+                        int64_t all_bytes) {
+  const Kernel& kernel = *launch.kernel;
+  const Packed& weights = step.weights;
+  const int together = launch.k_blocks * tiles_in_group(kernel, step.schedule.tile_count, 1);
+  const int rows = std::min(weights.geometry.rows, ceil_div(sm_count, together) * launch.rows());
+  const int64_t runs = int64_t{rows / kStripRows} * launch.k_blocks;
   const int64_t stride =
       TiledLayout::tile_offset(weights.geometry, kStripRows, 0) / launch.k_blocks;
+  const int64_t lines = std::min({run_bytes, all_bytes / runs, stride}) / 128;
+  if (lines == 0) return {};
   return {weights.data, static_cast<uint32_t>(stride), static_cast<uint32_t>(runs),
-          static_cast<uint32_t>(std::min(bytes / runs, stride) / 128)};
+          static_cast<uint32_t>(lines)};
 }
 
 // Cuts the pass short by the tiles that the GEMM quantizes for itself.
@@ -76,7 +86,7 @@ LaterRows leave_later_rows(const Launch& launch, QuantizeStep& pass) {
   if (launch.later_tiles > 0) {
     const int tile_tokens = launch.kernel->tokens;
     const int first = (ceil_div(pass.rows, tile_tokens) - launch.later_tiles) * tile_tokens;
-    pass.zeros = pass.rows - first + 1;  // One is the count of tickets.
+    pass.zeros = pass.rows - first;
     pass.rows = first;
   }
   return {.first = pass.rows,
@@ -85,7 +95,7 @@ LaterRows leave_later_rows(const Launch& launch, QuantizeStep& pass) {
           .x = pass.x,
           .x_stride = pass.x_stride,
           .out = pass.out,
-          .scales = pass.scales};
+          .marks = reinterpret_cast<uint32_t*>(pass.scales)};
 }
 
 class HopperLinearLauncher final : public Launcher {
@@ -103,18 +113,27 @@ class HopperLinearLauncher final : public Launcher {
     Sequence steps(work, plan, layout);
     const Stream stream(*work.backend, work.queue);
     stream.start(steps);
+    const int sm_count = work.backend->device().sm_count;
+    // With more tokens, quantizing itself keeps memory busy.
+    const bool pass_prefetches = kernel.quantizes() && work.problem.tokens <= 256;
     LaterRows later{};
     if (kernel.quantizes()) {
       QuantizeStep quantize = quantize_for(steps.first, kernel.input, work, layout);
-      // With more tokens, quantizing itself keeps memory busy.
-      if (quantize.rows <= 256) quantize.head_start = head_start_of(launch, steps.first.weights);
+      if (pass_prefetches) {
+        const int64_t bytes = std::min<int64_t>(steps.first.weights.expert_bytes / 6, 8 << 20);
+        quantize.head_start = head_start_of(launch, steps.first, sm_count, bytes, bytes);
+      }
       later = leave_later_rows(launch, quantize);
       stream.quantize(quantize);
     }
 
     stream.bind_context();
-    const int sm_count = work.backend->device().sm_count;
-    const Params params = params_of(launch, steps.first, later, sm_count);
+    Params params = params_of(launch, steps.first, later, sm_count);
+    // Blocks of half an SM load under the kernel before, and more would only hold that up.
+    if (!pass_prefetches && blocks_to_an_sm(kernel) == 1) {
+      const int run_bytes = work.problem.tokens <= 64 ? 8192 : 4096;
+      params.head_start = head_start_of(launch, steps.first, sm_count, run_bytes, 6 << 20);
+    }
     const int64_t tiles = row_blocks(launch, steps.first.rows()) * params.tiles;
     // Parts of K are added up where the next tile's loads would go, so there is no next tile.
     const int64_t blocks = launch.k_blocks * launch.k_warps > 1

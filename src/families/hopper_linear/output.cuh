@@ -38,20 +38,25 @@ class HeaderPart {
   // Returns the factors of the tokens' sums. In FP8 they take the place of the slots.
   __device__ auto store(const Params& params, const Team& team) const {
     const ScaleCode code = params.gemm.weights.scale_code;
-    team.row_scales[team.thread] = value_;  // The biases follow the scales.
+    // The biases follow the scales. At 16 bits, these take in the tokens' one factor.
+    team.row_scales[team.thread] =
+        value_ * (!kFp8 && team.thread < kWarpgroupRows ? sums_factor(code) : 1);
     if constexpr (kFp8) {
       auto* factors = reinterpret_cast<float*>(team.slots);
 #pragma unroll
       for (int i = 0; i < kScales; ++i) {
         const int token = team.thread + 128 * i;
         float scale = x_scales_[i];
-        // A row that was late has come through the ring since.
-        if (kQuantizes && !is_a_scale(scale)) scale = load_scale(params, team, i);
+        if (kQuantizes && team.tile.first >= params.later.first) {
+          // A row that was late has come through the ring since.
+          if (!RowMark(scale).is_there()) scale = load_scale(params, team, i);
+          scale = RowMark(scale).scale(params.later);
+        }
         if (token < kTokens) factors[token] = scale * fp8_sums_factor(code);
       }
       return static_cast<const float*>(__builtin_assume_aligned(factors, 16));
     } else {
-      return sums_factor(code);
+      return 1.0F;
     }
   }
 
@@ -186,11 +191,11 @@ __device__ inline void finish_tile(const Params& params, const Team& team, int w
                                    const HeaderPart<kIndex>& header,
                                    const float (&sums)[kKernels[kIndex].tokens / 8][4]) {
   constexpr int kTokens = kKernels[kIndex].tokens;
-  if (stores_by_tma(kTokens) && team.thread == 0) ptx::wait_for_stores();
-  ptx::sync_warpgroup(warpgroup);  // The last tile has left the team's shared memory.
+  // Either way out, a barrier has followed the last tile's reads of the header.
   const auto factors = header.store(params, team);
+  if (stores_by_tma(kTokens) && team.thread == 0) ptx::wait_for_stores();
+  ptx::sync_warpgroup(warpgroup);  // The last tile, or the inbox, has left the boxes.
   if (params.in_boxes) {
-    ptx::sync_warpgroup(warpgroup);
     if (params.activates) {
       return store_as_boxes<T, kTokens, kBoxes, true>(params, team, warpgroup, sums, factors);
     }
@@ -199,10 +204,10 @@ __device__ inline void finish_tile(const Params& params, const Team& team, int w
   const Sums staged(team, 1, kSlice);
 #pragma unroll 1
   for (int first_token = 0; first_token < team.tile.count; first_token += kSlice) {
-    if (first_token > 0) ptx::sync_warpgroup(warpgroup);  // The last slice has been read.
     staged.put_slice<kSlice>(0, first_token, team.thread / 32 * kStripRows, sums);
     ptx::sync_warpgroup(warpgroup);
     store_rows<T>(params, team, staged, first_token, factors);
+    ptx::sync_warpgroup(warpgroup);
   }
 }
 

@@ -16,12 +16,12 @@ struct LaterRows {
   const void* x;
   int64_t x_stride;
   uint8_t* out;
-  float* scales;  // The count of tickets follows the last.
+  uint32_t* marks;  // in place of their scales
 };
 
 // The blocks take the work in turn, in the order of BlockParams.
 struct Params {
-  CUtensorMap weights;  // a box is a stage
+  std::array<CUtensorMap, 2> weights;  // a box is a stage of a wide block, and of a narrow one
   // Unless x is ragged: [steps][tokens][128 bytes], and a box is a stage, swizzled. The second is
   // for a tile that isn't full, since a row of zeros takes several times as long as a real one.
   // In a pair, the first has half of the tokens.
@@ -44,13 +44,17 @@ struct Params {
   bool in_boxes;  // the output
   bool activates;
 
-  alignas(64) Gemm gemm;
+  alignas(64) HeadStart head_start;  // unless the quantizing pass has it
+  Gemm gemm;
   Activation activation;
   const float* x_scales;  // in FP8, one for each token
   LaterRows later;
 };
 
-constexpr int kMapsBytes = 4 * sizeof(CUtensorMap);
+constexpr int kMapsBytes = 5 * sizeof(CUtensorMap);
+
+// So many blocks prefetch a head start, with a thread for each run.
+constexpr int kPrefetchingBlocks = 32;
 
 // Threads copy a narrower tile out sooner than TMA would start to.
 constexpr bool stores_by_tma(int tile_tokens) { return tile_tokens > 64; }

@@ -1,6 +1,8 @@
 // What the producers and the consumers of a block agree on: the order of the work.
 #pragma once
 
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/stages/ring.cuh"
 #include "families/hopper_linear/params.h"
 
@@ -14,6 +16,20 @@ template <int kIndex>
 __device__ inline bool is_paired(const Params& params) {
   constexpr bool kCan = can_pair(kKernels[kIndex]);
   return kCan && params.paired;
+}
+
+template <int kIndex>
+__device__ inline bool swaps_halves(const Params& params) {
+  constexpr bool kCan = can_swap(kKernels[kIndex]);
+  return kCan && params.split_bits == 1;
+}
+
+// Every warp calls this once, before it first uses a barrier in shared memory.
+template <int kIndex>
+__device__ inline void wait_for_barriers(const Params& params) {
+  ptx::sync_block();
+  if (is_paired<kIndex>(params)) ptx::sync_cluster();          // Each uses the other's barriers.
+  if (swaps_halves<kIndex>(params)) ptx::arrive_at_cluster();  // Likewise, but only at the end.
 }
 
 // This block's part of K, in steps. Blocks get whole stages, and each at least one.

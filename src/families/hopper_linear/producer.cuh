@@ -13,6 +13,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/stages/params.cuh"
 #include "families/hopper_linear/later_rows.cuh"
 #include "families/hopper_linear/pipeline.cuh"
 
@@ -37,6 +38,8 @@ class Producer {
       : params_(params), shared_(shared), steps_(params), ring_(shared + kLayout.barriers) {}
 
   __device__ __forceinline__ void run(int warp) {
+    if (warp > 1) wait_for_barriers<kIndex>(params_);
+    if (warp == 3) fetch_params<kMapsBytes>(params_);
     if (!kKernel.is_fp8() && params_.ragged) return load_ragged(warp);
     if (warp == 0) {
       for_each_task(
@@ -48,9 +51,15 @@ class Producer {
   }
 
  private:
+  // The two loading warps find their first tile while the barriers are being made.
   template <typename Visitor>
   __device__ __forceinline__ void for_each_task(Visitor visit) const {
-    for_each_tile<kIndex>(params_, visit);
+    bool waits = threadIdx.y < kKernel.warps() + 2;
+    for_each_tile<kIndex>(params_, [&](const Task& task) {
+      if (__all_sync(~0U, waits)) wait_for_barriers<kIndex>(params_);
+      waits = false;
+      visit(task);
+    });
   }
 
   template <typename Visitor>
@@ -71,10 +80,11 @@ class Producer {
   // Strips past the last give junk that nothing stores.
   __device__ __forceinline__ void copy_weights(const Task& task, int step) const {
     constexpr int kStepBytes = step_columns(kKernel) / 64 * TiledLayout::tile_bytes(kBlock);
+    const int narrow = kKernel.row_warps > 4 ? kKernel.row_warps / 4 - task.warpgroups : 0;
     if (!ptx::elect()) return;
-    ptx::arrive_expecting(ring_.full(), kSteps * kKernel.row_warps * kStepBytes);
+    ptx::arrive_expecting(ring_.full(), kSteps * (kKernel.row_warps - 4 * narrow) * kStepBytes);
     ptx::copy_box(shared_ + kLayout.weights + ring_.stage() * kLayout.weight_bytes,
-                  &params_.weights, step * (kStepBytes / 8), task.first_row / kStripRows,
+                  &params_.weights[narrow], step * (kStepBytes / 8), task.first_row / kStripRows,
                   ring_.full(), params_.cache_policy);
   }
 

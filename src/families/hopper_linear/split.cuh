@@ -2,7 +2,8 @@
 // order is fixed: no atomics, no workspace, and the same bits every time.
 //
 // A thread deals only with the threads of the same number in other warpgroups, so `inbox` is its
-// own column of [8 tokens][128 threads] quads. The inboxes lie over the stages.
+// own column of [8 tokens][128 threads] quads. The inboxes lie over the stages, but for
+// swap_halves().
 #pragma once
 
 #include "cuda/ptx/cluster.cuh"
@@ -52,7 +53,38 @@ __device__ inline TokenTile own_share(const Params& params, const TokenTile& til
   return {0, tile.first + first, min(share, tile.count - first)};
 }
 
-// Sends the other blocks their shares, and leaves the totals of its own at the start of `sums`.
+// For two blocks. The inbox is where the output will go, so a warp sends as soon as it is done,
+// whatever the others are at. It leaves the totals of its own share at the start of `sums`.
+template <int kTokens>
+__device__ inline void swap_halves(float (&sums)[kTokens / 8][4], uint32_t inbox,
+                                   uint32_t barrier) {
+  constexpr int kShare = kTokens / 16;
+  const uint32_t other = 1 - blockIdx.x % 2;
+  const auto send_from = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      ptx::send(ptx::in_block(inbox, other) + i * kInboxRowBytes, sums[first + i],
+                ptx::in_block(barrier, other));
+    }
+  };
+  ptx::wait_for_cluster();  // The other block has made its barrier.
+  if (other == 1) {
+    send_from(kShare);
+  } else {
+    send_from(0);
+#pragma unroll
+    for (int i = 0; i < 4 * kShare; ++i) sums[i / 4][i % 4] = sums[kShare + i / 4][i % 4];
+  }
+  ptx::wait_for_phase(barrier, 0);
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) {
+    const Quad part = read_inbox(inbox, i);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sums[i][j] += part[j];
+  }
+}
+
+// The same for any number, once all are done with their stages.
 template <int kTokens, int kBlocks>
 __device__ inline void add_across(float (&sums)[kTokens / 8][4], uint32_t inbox, uint32_t barrier,
                                   uint32_t rank) {
@@ -78,12 +110,14 @@ __device__ inline void add_across(float (&sums)[kTokens / 8][4], uint32_t inbox,
   }
 }
 
-template <int kTokens>
+template <int kIndex, int kTokens = kKernels[kIndex].tokens>
 __device__ inline void add_across_cluster(const Params& params, float (&sums)[kTokens / 8][4],
                                           uint32_t inbox, uint32_t barrier) {
-  ptx::sync_cluster();  // All are done with the stages.
+  ptx::sync_cluster();
   const uint32_t rank = rank_in_cluster(params);
-  if (params.split_bits == 1) return add_across<kTokens, 2>(sums, inbox, barrier, rank);
+  if constexpr (!can_swap(kKernels[kIndex])) {
+    if (params.split_bits == 1) return add_across<kTokens, 2>(sums, inbox, barrier, rank);
+  }
   if constexpr (kTokens % 32 == 0) {
     if (params.split_bits == 2) return add_across<kTokens, 4>(sums, inbox, barrier, rank);
   }
