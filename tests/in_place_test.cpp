@@ -92,6 +92,14 @@ TEST_P(InPlaceTest, A1EveryLegalScale) {
     expect_in_place(spec, random_inputs(random(), spec, 2, 1, dtype));
 }
 
+TEST_P(InPlaceTest, AGlobalScaleAtTheEndOfFp32) {
+  LayerSpec spec = exportable(random(), 128, 128, 0, {});
+  spec.parts[0].experts[0].global_scale = 0x1p124F;
+  Inputs inputs = random_inputs(random(), spec, 70, 1, Dtype::kBf16);
+  for (float& x : inputs.x) x *= 0x1p-60F;
+  expect_in_place(spec, inputs);
+}
+
 TEST_P(InPlaceTest, WhatCannotBeReadSaysWhy) {
   const auto expect_refusal = [](const std::function<void()>& action, const char* cause) {
     EXPECT_THAT(action, ThrowsMessage<Error>(HasSubstr(cause)));

@@ -56,10 +56,19 @@ struct Activation {
   constexpr bool gated() const { return kind != ActivationKind::kRelu2; }
   constexpr bool has_formula() const { return gated() && kind != ActivationKind::kSitu; }
 
+  constexpr bool is_plain() const {
+    return has_formula() && limit == INFINITY && cubic == 0 && up_offset == 0;
+  }
+
   ANYFP4_HOST_DEVICE float formula(float gate, float up) const {
     const float g = at_most(gate, gate_limit);
     const float u = at_least(at_most(up, limit), -limit);
     return g * sigmoid(g, alpha + cubic * g * g) * (u + up_offset);
+  }
+
+  // The same in half the instructions, if it is_plain().
+  ANYFP4_HOST_DEVICE float plain(float gate, float up) const {
+    return gate * sigmoid(gate, alpha) * up;
   }
 
   ANYFP4_HOST_DEVICE static float relu2(float up) {
@@ -76,8 +85,8 @@ struct Activation {
       use([this](float gate, float up) {
         return soft_limit(gate, beta) * sigmoid(gate, 1) * soft_limit(up, linear_beta);
       });
-    } else if (limit == INFINITY && cubic == 0 && up_offset == 0) {
-      use([this](float gate, float up) { return gate * sigmoid(gate, alpha) * up; });
+    } else if (is_plain()) {
+      use([this](float gate, float up) { return plain(gate, up); });
     } else {
       use([this](float gate, float up) { return formula(gate, up); });
     }

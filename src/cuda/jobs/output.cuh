@@ -18,6 +18,7 @@ class Output {
   static constexpr Design kDesign = Config::kDesign;
   static constexpr Kernel kKernel = kDesign.kernel;
   static constexpr int kEights = kKernel.tokens / 8;
+  static constexpr bool k16Bit = !kKernel.quantizes();
 
  public:
   using Sums = float[kEights][4];  // of a strip, as mma.sync has them
@@ -71,32 +72,36 @@ class Output {
         activate<Fp16>(step, slab, sums);
       }
     } else if (!std::is_same_v<In, Fp16> && params_.atomic_sum.enabled) {
-      transpose(RowSink<Bf16, Config, false, true>(step, slab, params_.atomic_sum.cache_policy),
-                job, tokens, sums, as_it_is);
+      transpose<false>(
+          RowSink<Bf16, Config, false, true>(step, slab, params_.atomic_sum.cache_policy), job,
+          tokens, sums, as_it_is);
     } else if (ends_layer ? is_bf16()
                           : !std::is_same_v<In, Fp16> && step.partials == Partials::kBf16) {
-      transpose(RowSink<Bf16, Config, false>(step, slab), job, tokens, sums, as_it_is);
+      transpose<k16Bit>(RowSink<Bf16, Config, false>(step, slab), job, tokens, sums, as_it_is);
     } else if (ends_layer) {
-      transpose(RowSink<Fp16, Config, false>(step, slab), job, tokens, sums, as_it_is);
+      transpose<k16Bit>(RowSink<Fp16, Config, false>(step, slab), job, tokens, sums, as_it_is);
     } else {
       store_fp32(step, job, tokens, sums);
     }
   }
 
-  // A thread's rows g and g + 8.
+  // A thread's rows g and g + 8. At 16 bits the tokens have one factor, unless the router's weights
+  // are in it, and the rows' scales can take that in.
+  template <bool kOneFactor>
   class Rows {
    public:
     __device__ Rows(const Job<Config>& job, int strip) : job_(job) {
       const int row = strip * kStripRows + threadIdx.x / 4;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        scales_[half] = job.row_scales[row + 8 * half];
+        scales_[half] = job.row_scales[row + 8 * half] * (kOneFactor ? job.factors[0] : 1);
         bias_[half] = job.bias[row + 8 * half];
       }
     }
 
     // Of the thread's two tokens among eight.
     __device__ float2 factors(int eight) const {
+      if constexpr (kOneFactor) return {1, 1};
       return reinterpret_cast<const float2*>(job_.factors + 8 * eight)[threadIdx.x % 4];
     }
 
@@ -125,7 +130,7 @@ class Output {
     float* out = ptx::opaque(static_cast<float*>(step.out) + int64_t{job.first + own} * stride +
                              (earlier_parts + column));
     const int room = column < step.outputs ? tokens - own : 0;
-    const Rows rows(job, strip_);
+    const Rows<k16Bit> rows(job, strip_);
 #pragma unroll
     for (int eight = 0; eight < kEights; ++eight) {
       if (eight % 4 == 0 && 8 * eight >= tokens) break;
@@ -145,7 +150,7 @@ class Output {
     const GemmStep& step = gemm.step;
     const bool gated = step.gated();
     const int column = (job.first_row + strip_ * kStripRows) / (gated ? 2 : 1) + threadIdx.x / 4;
-    const Rows rows(job, strip_);
+    const Rows<k16Bit> rows(job, strip_);
 #pragma unroll 1
     for (int eight = 0; 8 * eight < tokens; ++eight) {
       Quad y = rows(sums[0], rows.factors(eight));
@@ -174,7 +179,7 @@ class Output {
   //
   // One stmatrix of each warp fills a sheet of sinks.cuh. `finish` takes a value of one of the
   // thread's rows, the one of its other row, and which of the two is first.
-  template <typename Sink, typename Finish>
+  template <bool kOneFactor, typename Sink, typename Finish>
   __device__ __forceinline__ void transpose(Sink sink, const Job<Config>& job, int tokens,
                                             const Sums& sums, Finish finish) {
     using Out = typename Sink::Out;
@@ -185,7 +190,7 @@ class Output {
     const uint32_t piece = kGated ? warp_ % 4 + 4 * half : warp_ % 4 * 2 + half;
     const uint32_t write_at = buffers_ + (lane / 16 * 8 + lane % 8) * 128 + (piece ^ lane % 8) * 16;
 
-    const Rows rows(job, strip_);
+    const Rows<kOneFactor> rows(job, strip_);
     constexpr int kAhead = 4;
     float2 factors[kAhead];
 #pragma unroll
@@ -228,6 +233,21 @@ class Output {
   __device__ __forceinline__ void activate(const GemmStep& step, const Slab<Config>& slab,
                                            const Sums& sums) {
     const Job<Config>& job = slab.job;
+    const Activation activation = step.activation;
+    // The usual cases have code of their own, which leaves out the multiplications by one.
+    if constexpr (!kDesign.in_records()) {
+      const bool usual = step.out_scale == nullptr && !step.weights_on_input;
+      if (usual && activation.is_plain()) {
+        const auto plain = [&](float gate, float up, int) { return activation.plain(gate, up); };
+        return transpose<k16Bit>(RowSink<Out, Config, true>(step, slab), job, slab.tokens, sums,
+                                 plain);
+      }
+      if (usual && !activation.gated()) {
+        const auto relu2 = [](float up, float, int) { return Activation::relu2(up); };
+        return transpose<k16Bit>(RowSink<Out, Config, false>(step, slab), job, slab.tokens, sums,
+                                 relu2);
+      }
+    }
     const bool gated = step.gated();
     float out_scales[2] = {1, 1};
     if (const int strip = job.first_row + strip_ * kStripRows;
@@ -237,7 +257,6 @@ class Output {
       out_scales[0] = scales[0];
       if (!gated) out_scales[1] = scales[8];
     }
-    const Activation activation = step.activation;
     activation.visit([&]<typename Function>(Function function) {
       // ReLU^2 alone has no gate, and no constants.
       constexpr bool kGated = !std::is_empty_v<Function>;
@@ -247,10 +266,10 @@ class Output {
       if constexpr (kDesign.in_records()) {
         if (!kDesign.serves_linear || step.stage == Stage::kExpertsUp) {
           const RecordSink<Out, Config, kGated> sink(params_.quantizing, step, slab);
-          return transpose(sink, job, slab.tokens, sums, finish);
+          return transpose<false>(sink, job, slab.tokens, sums, finish);
         }
       }
-      transpose(RowSink<Out, Config, kGated>(step, slab), job, slab.tokens, sums, finish);
+      transpose<false>(RowSink<Out, Config, kGated>(step, slab), job, slab.tokens, sums, finish);
     });
   }
 

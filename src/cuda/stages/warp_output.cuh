@@ -10,7 +10,14 @@ namespace anyfp4::core {
 constexpr int kWarpOutputTokens = 32;
 constexpr int kWarpOutputBytes = 2 * kStripRows * kWarpOutputTokens * 2;
 
+// One factor for all tokens is folded into the rows' scales, which packing left room for. Weights
+// in place were never packed, so theirs comes as this.
+struct UnfoldedFactor {
+  float value;
+};
+
 __device__ inline float factor_of(float factor, int /*token*/) { return factor; }
+__device__ inline float factor_of(UnfoldedFactor factor, int /*token*/) { return factor.value; }
 __device__ inline float factor_of(const float* factors, int token) { return factors[token]; }
 
 // `finish` takes a thread's values of a strip's rows g and g + 8, and which of the two is wanted.
@@ -21,6 +28,7 @@ template <typename T, bool kGated, int kTokenTiles, typename Factors, typename F
 __device__ inline void store_strips(const Block& block, const float (&sums)[2][kTokenTiles][4],
                                     Factors factors, Finish finish) {
   constexpr int kOwn = kGated ? 4 : 8;
+  constexpr bool kOneFactor = std::is_same_v<Factors, float>;
   const GemmStep& gemm = block.gemm;
   const uint32_t g = threadIdx.x / 4;
   const uint32_t t = threadIdx.x % 4;
@@ -30,7 +38,7 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int row = warp_row + 8 * i + g;
-    scales[i / 2][i % 2] = block.row_scales[row];
+    scales[i / 2][i % 2] = block.row_scales[row] * (kOneFactor ? factor_of(factors, 0) : 1);
     bias[i / 2][i % 2] = gemm.weights.bias != nullptr ? block.bias[row] : 0;
   }
   const uint32_t buffer = ptx::shared_address(block.storage) + block.warp * kWarpOutputBytes;
@@ -55,7 +63,7 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto value = [&](int j) {
-          const float factor = factor_of(factors, first + 8 * i + 2 * t + j);
+          const float factor = kOneFactor ? 1 : factor_of(factors, first + 8 * i + 2 * t + j);
           const float* own = sums[s][first / 8 + i];
           return finish(fmaf(own[j] * factor, scales[s][0], bias[s][0]),
                         fmaf(own[2 + j] * factor, scales[s][1], bias[s][1]), eight % 2);
@@ -73,7 +81,7 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int token = first + g / 2 * 8 + 2 * i + g % 2;
-      T* const to = ptx::offset_by(out, block.row_of(token), row_bytes);
+      T* const to = ptx::offset_by(out, block.tile.first + token, row_bytes);
       if constexpr (kGated) {
         ptx::store_global(to, uint2{v[i / 2][i % 2 * 2], v[i / 2][i % 2 * 2 + 1]}, token < tokens);
       } else {
@@ -86,6 +94,7 @@ __device__ inline void store_strips(const Block& block, const float (&sums)[2][k
 __device__ inline bool finishes_by_warps(const GemmStep& gemm) {
   const bool aligned =
       (reinterpret_cast<uintptr_t>(gemm.out) | 2 * (gemm.out_stride | gemm.outputs)) % 16 == 0;
+  if (gemm.searches()) return false;
   if (gemm.stage == Stage::kExpertsDown) return gemm.partials == Partials::kBf16;
   return aligned && !gemm.weights_on_input && gemm.out_scale == nullptr && !gemm.adapter.any() &&
          (!gemm.gated() || gemm.activation.has_formula());
@@ -96,6 +105,11 @@ __device__ inline void finish_by_warps(const Block& block, const float (&sums)[2
                                        Factors factors) {
   const GemmStep& gemm = block.gemm;
   __syncthreads();  // The buffers take the place of the pipeline.
+  if (gemm.activates && gemm.activation.is_plain()) {
+    return store_strips<T, true>(block, sums, factors, [&](float gate, float up, int /*half*/) {
+      return gemm.activation.plain(gate, up);
+    });
+  }
   if (gemm.gated()) {
     return store_strips<T, true>(block, sums, factors, [&](float gate, float up, int /*half*/) {
       return gemm.activation.formula(gate, up);

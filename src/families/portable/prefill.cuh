@@ -82,6 +82,8 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   const auto factors = [&] {
     if constexpr (kKernel.is_fp8()) {
       return block.token_factors<kTokens>(fp8_sums_factor(code));
+    } else if constexpr (L::kLayout == Layout::kBlackwell) {
+      return UnfoldedFactor{sums_factor(code)};
     } else {
       return sums_factor(code);
     }
