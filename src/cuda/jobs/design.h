@@ -7,6 +7,7 @@
 namespace anyfp4::core::jobs {
 
 constexpr int kSlabRows = kWarpgroupRows;
+constexpr int kBoxTokens = 16;
 
 struct Design {
   Kernel kernel;
@@ -18,6 +19,8 @@ struct Design {
   int slice_lines = 0;  // for a family that uses output.cuh
   // Whether blocks share out an expert's rows evenly. Otherwise all but the last are full.
   bool even_blocks = true;
+  // Whether TMA brings a down job's x, whose rows follow each other. A step must be 128 bytes.
+  bool boxes_rows = false;
   bool serves_linear;  // Without that, the kernel has no code for linear layers.
   // Of a consumer warp, that release a stage or a job: 1 or 32. One is enough after a
   // __syncwarp(), but racecheck doesn't see that, and would report the other lanes' reads.

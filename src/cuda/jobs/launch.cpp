@@ -65,6 +65,16 @@ void describe(JobGemm& gemm, const Design& design, const Launch& launch, const G
   }
 }
 
+// Quantized rows are padded to whole steps, and TMA pads the others.
+void map_rows(CUtensorMap& map, const Design& design, const GemmStep& step) {
+  const bool quantized = design.kernel.quantizes();
+  map_tensor(map, step.x,
+             {{quantized ? design.quantized_row_bytes(step.inputs) / 2 : step.inputs, 2,
+               kInputRowBytes / 2},
+              {step.schedule.slots, (quantized ? 1 : 2) * step.x_stride, kBoxTokens}},
+             CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
 Params params_of(const Design& design, const Launch& launch, std::span<const GemmStep> steps,
                  Dtype dtype) {
   const GemmStep& first = steps.front();
@@ -77,6 +87,9 @@ Params params_of(const Design& design, const Launch& launch, std::span<const Gem
   for (size_t i = 0; i < steps.size(); ++i) {
     describe(params.gemms[i], design, launch, steps[i], dtype);
     params.order.parts[i * kDownGemm] = ceil_div(steps[i].rows(), launch.rows()) * launch.k_blocks;
+  }
+  if (const GemmStep& last = steps.back(); design.boxes_rows && last.stage == Stage::kExpertsDown) {
+    map_rows(params.rows, design, last);
   }
   if (first.stage == Stage::kLinear) {
     params.ragged = !has_aligned_rows(first.out, first.out_stride) || first.outputs % 8 != 0;

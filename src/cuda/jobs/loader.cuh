@@ -1,6 +1,6 @@
 // The three warps that keep a block's ring full.
 //
-// TMA brings the weights, but it can't gather, so the tokens' rows come by cp.async. Steps of 128
+// TMA brings the weights, but it can't gather, so an up job's rows come by cp.async. Steps of 128
 // bytes are swizzled as it would have. Beside busy tensor cores a warp issues only about one
 // instruction in ten cycles, so a copy is just one: its addresses are ready, and the offsets are
 // constants.
@@ -43,6 +43,10 @@ class Loader {
         load_to_quantize(job, tokens);
         continue;
       }
+      if (kDesign.boxes_rows && job.gemm(params_).step.stage == Stage::kExpertsDown) {
+        load_boxes(job, tokens);
+        continue;
+      }
       constexpr int kStep = 2 * kLoaderThreads;
       with_constant<kStep, round_up(kKernel.tokens * kPieces, kStep), kStep>(
           tokens * kPieces,
@@ -71,6 +75,46 @@ class Loader {
       ptx::arrive_after_copies(ring_.full());
       from += bytes;
     }
+  }
+
+  __device__ int stage_to_ask_at(int stages) const {
+    return warp_ == 0 ? max(stages - Memory::kAskStages, 0) / kRoundStages * kRoundStages : -1;
+  }
+
+  // The warps share out the boxes, and one lane arrives for each. The last box may reach into the
+  // next tile's rows, whatever state they are in, since nothing stores their sums.
+  __device__ __forceinline__ void load_boxes(const Job<Config>& job, int tokens) {
+    static_assert(!kDesign.boxes_rows || (kStageBytes == kInputRowBytes && !kDesign.serves_linear));
+    constexpr int kBoxBytes = kBoxTokens * kInputRowBytes;
+    constexpr int kWarps = kLoaderThreads / 32;
+    const int stages = uniform(job.steps);
+    const WeightCopies<Config> weights(job, job.gemm(params_));
+    const uint64_t policy = cache_policy_for(uniform(job.readers));
+    const int first = ceil_div(tokens, kBoxTokens) * warp_ / kWarps;
+    const int boxes = ceil_div(tokens, kBoxTokens) * (warp_ + 1) / kWarps - first;
+    const int row = uniform(job.first) + first * kBoxTokens;
+    const int asks_at = stage_to_ask_at(stages);
+    ptx::fence_async_proxy_global();  // Ordinary stores wrote them.
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, ring_.advance()) {
+      if (stage == asks_at) Memory::ask_for_job();
+      ring_.wait_until_empty();
+      if (!ptx::elect()) continue;
+      if (warp_ == 0) {
+        weights.copy(ptx::shared_address(shared_.weights[ring_.stage()]), stage, ring_.full(),
+                     policy);
+      }
+      ptx::arrive(ring_.full(), 31);
+      ptx::arrive_expecting(ring_.full(), boxes * kBoxBytes);
+      const uint32_t to = ptx::shared_address(shared_.inputs[ring_.stage()]) + first * kBoxBytes;
+#pragma unroll
+      for (int box = 0; box < ceil_div(kKernel.tokens, kBoxTokens * kWarps); ++box) {
+        if (box == boxes) break;
+        ptx::copy_box(to + box * kBoxBytes, &params_.rows, stage * (kInputRowBytes / 2),
+                      row + box * kBoxTokens, ring_.full(), kEvictNormally);
+      }
+    }
+    __syncwarp();
   }
 
   // Missing tokens, and strips past the expert's end, give junk that nothing stores.
@@ -110,8 +154,7 @@ class Loader {
                         (kSwizzled ? piece ^ token % 8 : piece) * 16;
     int bytes_left = 2 * gemm.step.inputs - first_step * kStepBytes - 16 * piece;
 
-    const int asks_at =
-        warp_ == 0 ? max(stages - Memory::kAskStages, 0) / kRoundStages * kRoundStages : -1;
+    const int asks_at = stage_to_ask_at(stages);
 #pragma unroll 1
     for (int first = 0; first < stages; first += kRoundStages) {
       if (first == asks_at) Memory::ask_for_job();

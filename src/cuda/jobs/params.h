@@ -71,6 +71,8 @@ struct Params {
   bool ragged = false;  // The output isn't whole, aligned pieces of 16 bytes.
   int k_parts = 1;
   LastWave last_wave;
+
+  CUtensorMap rows;  // of the down GEMM's x, for Design::boxes_rows
 };
 
 }  // namespace anyfp4::core::jobs

@@ -32,8 +32,6 @@ class Consumer {
   using Memory = jobs::Shared<ConfigOf<kBlock, kIndex>>;
   static constexpr Kernel kKernel = kKernels[kIndex];
   static constexpr int kMultiple = Memory::kDesign.token_multiple;
-  // The next stage's weights, while the MMAs run. In FP8 that is slower.
-  static constexpr bool kReadsAhead = !kKernel.is_fp8();
   // MMAs to decode before any is issued. One other warpgroup can't fill a whole step's gap.
   static constexpr int kBatch = Memory::kWarpgroups == 2 ? 2 : 4;
   using Output = jobs::Output<T, ConfigOf<kBlock, kIndex>>;
@@ -59,8 +57,8 @@ class Consumer {
         output_(params, shared, warp) {}
 
   __device__ __forceinline__ bool run(const jobs::Job<Config>& job, int tokens) {
-    if (!output_.has_slab(job)) return false;
     const int steps = jobs::uniform(job.steps);
+    if (!output_.has_slab(job)) return false;
     Sums sums;
     with_constant<kMultiple, kKernel.tokens, kMultiple>(
         tokens, [&]<int kWidth>() { multiply_at<kWidth>(steps, sums); });
@@ -71,11 +69,16 @@ class Consumer {
   __device__ auto& ring() { return ring_; }
 
  private:
-  __device__ __forceinline__ void read_first_step() {
+  // A stage's first reads, which can go under the last one's MMAs. In FP8 any more would hold
+  // those up for longer than it saves.
+  __device__ __forceinline__ void start_stage() {
     ring_.wait_until_full();
     const uint32_t offset = ring_.stage() * sizeof(typename Memory::Weights);
-    if constexpr (kKernel.is_fp8()) weights_.read_scales(offset);
-    weights_.read(offset);
+    if constexpr (kKernel.is_fp8()) {
+      weights_.read_scales(offset);
+    } else {
+      weights_.read(offset);
+    }
   }
 
   // The widest tile takes two wgmmas. Unless they meet at the same sum whatever the width, ptxas
@@ -93,10 +96,9 @@ class Consumer {
   template <int kWidth>
   __device__ __forceinline__ void multiply_at(int steps, Sums& sums) {
     int done = 0;
-    if (kReadsAhead) read_first_step();
+    start_stage();
 #pragma unroll 1
     do {
-      if (!kReadsAhead) read_first_step();
 #pragma unroll
       for (int step = 0; step < Memory::kSteps; ++step) {
         // A step past the end meets zeros in x. It repeats the last one's weights, since TMA's
@@ -105,7 +107,7 @@ class Consumer {
                                 (step > 0 && done + step < steps ? Memory::kStripBytes / 2 : 0);
         const uint32_t x = inputs_ + ring_.stage() * (sizeof(typename Memory::Inputs) / 16) +
                            step * (kKernel.tokens * kInputRowBytes / 16);
-        if (step > 0) weights_.read(offset);
+        if (step > 0 || kKernel.is_fp8()) weights_.read(offset);
 #pragma unroll
         for (int first = 0; first < 4; first += kBatch) {
           uint32_t a[kBatch][4];
@@ -122,7 +124,7 @@ class Consumer {
       ptx::wgmma_commit();
       const uint32_t spent = ring_.empty();
       ring_.advance();
-      if (kReadsAhead && done + Memory::kSteps < steps) read_first_step();
+      if (done + Memory::kSteps < steps) start_stage();
       ptx::wgmma_wait<0>();
       if (ptx::elect()) ptx::arrive(spent, 1);
     } while ((done += Memory::kSteps) < steps);

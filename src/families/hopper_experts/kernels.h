@@ -28,6 +28,8 @@ constexpr jobs::Design design_of(const Kernel& kernel) {
           // With K as short as 512, the stages of three jobs can be in the ring at once.
           .open_jobs = 4,
           .slice_lines = kernel.tokens % 32 == 0 ? 32 : 16,
+          // That leaves the consumers more issue slots, which only wide tiles are short of.
+          .boxes_rows = kernel.tokens >= 192,
           .serves_linear = false};
 }
 
