@@ -42,7 +42,7 @@ double fetch_cycles(const Kernel& kernel) {
 double width_of(const Kernel& kernel, const Load& load) {
   if (is_block_scaled(kernel.input)) return kernel.tokens;
   const double step =
-      is_wide(kernel) && load.slots > 128 * load.tiles ? kWideWidthStep : kWidthStep;
+      is_wide(kernel) && load.slots > 112 * load.tiles ? kWideWidthStep : kWidthStep;
   const double width = load.gathered ? (load.slots + load.experts * step / 2) / load.tiles
                                      : std::ceil(load.slots / step) * step;
   return std::min<double>(std::max(width, step), round_up(kernel.tokens, 8));

@@ -29,10 +29,10 @@ inline constexpr std::array kKernels = {
     Row{{"sm80_scalar", 8, 1, 1, 1, 8, 128}, Loop::kScalar},
 };
 
-// A prefill kernel has a main loop for each multiple of this many tokens. From 128 on, the wide one
+// A prefill kernel has a main loop for each multiple of this many tokens. From 112 on, the wide one
 // has finer steps.
 constexpr int kWidthStep = 32;
-constexpr int kWideWidthStep = 16;
+constexpr int kWideWidthStep = 8;
 
 // The wide kernel has two stages of x, three of weights, and 64 bytes of addresses to a thread.
 struct WideLayout {

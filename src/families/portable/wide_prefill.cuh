@@ -180,8 +180,8 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
 
   float sums[2][kKernel.tokens / 8][4] = {};
   const auto main_loop = [&]<int kWidth>() {
-    // A *group* is 16 tokens x 16 columns: one read of x, and four MMAs.
-    constexpr int kGroups = kWidth / 16;  // to each 16 columns
+    // A *group* is 16 tokens x 16 columns: one read of x, and four MMAs. The last may be a half.
+    constexpr int kGroups = ceil_div(kWidth, 16);  // to each 16 columns
     constexpr int kRing = reads_in_ring(kGroups);
     uint32_t x_stage = 0;
     uint32_t spent_x = kInputBytes;
@@ -210,7 +210,8 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const uint32_t* x = &b[i % kRing][j % 2 * 2];
-          ptx::mma<T>(sums[j / 2][i % kGroups * 2 + j % 2], a[j / 2], x[0], x[1]);
+          const int eight = i % kGroups * 2 + j % 2;
+          if (8 * eight < kWidth) ptx::mma<T>(sums[j / 2][eight], a[j / 2], x[0], x[1]);
         }
 
         const int next = (i + kRing) % (4 * kGroups);
@@ -244,7 +245,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   } else if (tokens <= 96) {
     with_constant<kWidthStep, 96, kWidthStep>(tokens, main_loop);
   } else {
-    with_constant<128, kKernel.tokens, kWideWidthStep>(tokens, main_loop);
+    with_constant<112, kKernel.tokens, kWideWidthStep>(tokens, main_loop);
   }
   ptx::wait_for_copies<0>();  // The last turn filled a stage with zeros.
 
