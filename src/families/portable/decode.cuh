@@ -64,6 +64,23 @@ class StepInputs {
   int columns_left_;
 };
 
+// The rings hold too little to keep memory busy until the kernel before has ended, so L2 fetches
+// the next sixteenth of each strip. Decoding barely outruns memory, and any more would only hold up
+// that kernel.
+template <int kBlock>
+__device__ inline void prefetch_after_rings(const Block& block, int strips, int steps_in_rings) {
+  const Packed& weights = block.gemm.weights;
+  const int row = (block.first_strip(strips) + threadIdx.x) * kStripRows;
+  const int64_t strip_bytes = TiledLayout::tile_offset(weights.geometry, kStripRows, 0);
+  const int first = steps_in_rings * 2 * TiledLayout::tile_bytes(kBlock);
+  const int64_t bytes = std::min(strip_bytes / 256 * 16, strip_bytes - first);
+  if (block.k_warp == 0 && threadIdx.x < strips && row < weights.geometry.rows && bytes > 0) {
+    ptx::prefetch_bytes(weights.data + TiledLayout::tile_offset(weights.geometry, row, 0) + first,
+                        bytes);
+  }
+  __syncwarp();
+}
+
 template <typename T, typename L, int kBlock, int kIndex>
 __global__ void __maxnreg__(kKernels[kIndex].registers)
     decode(const __grid_constant__ BlockParams params) {
@@ -87,6 +104,9 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   for (int stage = 0; stage < kStages; ++stage) {
     const int step = block.k_warp + stage * k_warps;
     if (step < steps) weight_pipe.copy(stage * stage_bytes, 2 * step);
+  }
+  if (L::kLayout == Layout::kTiled && block.gemm.stage == Stage::kLinear) {
+    prefetch_after_rings<kBlock>(block, kStrips, kStages * k_warps);
   }
   const StepInputs<T, kKernel.tokens> inputs(block, ring + kStrips * kStepStripBytes);
   const typename LaneChunks<L, kBlock>::Addresses addresses(ring);
