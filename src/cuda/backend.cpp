@@ -44,7 +44,7 @@ class GpuBackend final : public Backend {
       attributes_of(route_entry(dtype));
       attributes_of(input_entry(dtype));
       for (const Partials form : {Partials::kFp32, Partials::kPairedFp32, Partials::kBf16}) {
-        attributes_of(sum_entry(dtype, form));
+        for (const int top_k : kSumBatches) attributes_of(sum_entry(dtype, form, top_k));
       }
     }
   }

@@ -47,7 +47,10 @@ const void* short_sort_entry();
 // Takes a SumStep. One block to sum_columns() columns of a token, tokens along x.
 constexpr int kSumThreads = 128;
 constexpr int sum_columns(Partials form) { return (form == Partials::kBf16 ? 8 : 4) * kSumThreads; }
-const void* sum_entry(Dtype dtype, Partials form);
+// A thread has so many rows in flight: the least that cover top_k, since an SM then holds more
+// blocks.
+inline constexpr std::array kSumBatches = {4, 8, 12};
+const void* sum_entry(Dtype dtype, Partials form, int top_k);
 
 // Takes a SumStep, and zeroes its output for an atomic sum. It must follow the sort.
 constexpr int kClearThreads = 256;

@@ -50,12 +50,15 @@ __device__ inline void discard_rows(const void* own, uint32_t row_bytes, int row
   }
 }
 
+// Unless it is told how many blocks to an SM are enough, ptxas saves registers by making each load
+// wait for the one before.
+constexpr int blocks_to_an_sm(int batch) { return batch == 4 ? 12 : 64 / batch; }
+
 // A lane looks up one slot in 32 for its warp. Routing and the sort are older than the down GEMM,
-// so the first look-up overlaps it. Unless it is told that five blocks to an SM are enough, ptxas
-// saves registers by making each load wait for the one before.
-template <typename T, Partials kForm>
-__global__ void __launch_bounds__(kSumThreads, 5) sum_slots(const __grid_constant__ SumStep step) {
-  constexpr int kBatch = 12;  // loads in flight
+// so the first look-up overlaps it.
+template <typename T, Partials kForm, int kBatch>
+__global__ void __launch_bounds__(kSumThreads, blocks_to_an_sm(kBatch))
+    sum_slots(const __grid_constant__ SumStep step) {
   constexpr int kColumns = sum_columns(kForm) / kSumThreads;
   using Partial = std::conditional_t<kForm == Partials::kBf16, Bf16, float>;
   const Routing& routing = step.routing;
@@ -106,21 +109,42 @@ __global__ void __launch_bounds__(kSumThreads, 5) sum_slots(const __grid_constan
     totals[0] = odd ? Quad{a, b, own[1], own[3]} : Quad{own[0], own[2], a, b};
     column = column / 16 * 16 + (odd ? 8 : 0) + threadIdx.x / 2 % 2 * 4;
   }
+  T* out = static_cast<T*>(step.out) + blockIdx.x * step.out_stride + column;
+  int room = step.columns - column;
+  if constexpr (kColumns == 8) {
+    // Two stores would each send half of every sector.
+    if (room >= 8 && reinterpret_cast<uintptr_t>(out) % 16 == 0) {
+      const auto pair = [&](int i) {
+        return ptx::round_pair<T>(totals[i / 2][i % 2 * 2], totals[i / 2][i % 2 * 2 + 1]);
+      };
+      const uint4 pairs{pair(0), pair(1), pair(2), pair(3)};
+      auto* const to = reinterpret_cast<uint4*>(out);
+      if (step.outgrows_l2) return __stcs(to, pairs);
+      *to = pairs;
+      return;
+    }
+  }
 #pragma unroll
   for (const Quad& total : totals) {
-    T* out = static_cast<T*>(step.out) + blockIdx.x * step.out_stride + column;
-    const int room = step.columns - column;
     store_some(out, total, takes_quads(out, step.out_stride, room), room);
-    column += 4;
+    out += 4;
+    room -= 4;
   }
 }
 
-template <typename T>
+template <typename T, int kBatch>
 const void* sum_entry_of(Partials form) {
-  return reinterpret_cast<const void*>(form == Partials::kFp32 ? sum_slots<T, Partials::kFp32>
-                                       : form == Partials::kBf16
-                                           ? sum_slots<T, Partials::kBf16>
-                                           : sum_slots<T, Partials::kPairedFp32>);
+  return reinterpret_cast<const void*>(
+      form == Partials::kFp32   ? sum_slots<T, Partials::kFp32, kBatch>
+      : form == Partials::kBf16 ? sum_slots<T, Partials::kBf16, kBatch>
+                                : sum_slots<T, Partials::kPairedFp32, kBatch>);
+}
+
+template <typename T>
+const void* sum_entry_of(Partials form, int top_k) {
+  if (top_k <= kSumBatches[0]) return sum_entry_of<T, kSumBatches[0]>(form);
+  if (top_k <= kSumBatches[1]) return sum_entry_of<T, kSumBatches[1]>(form);
+  return sum_entry_of<T, kSumBatches[2]>(form);
 }
 
 }  // namespace
@@ -132,8 +156,8 @@ const void* input_entry(Dtype dtype) {
 
 const void* clear_entry() { return reinterpret_cast<const void*>(clear_output); }
 
-const void* sum_entry(Dtype dtype, Partials form) {
-  return dtype == Dtype::kBf16 ? sum_entry_of<Bf16>(form) : sum_entry_of<Fp16>(form);
+const void* sum_entry(Dtype dtype, Partials form, int top_k) {
+  return dtype == Dtype::kBf16 ? sum_entry_of<Bf16>(form, top_k) : sum_entry_of<Fp16>(form, top_k);
 }
 
 }  // namespace anyfp4::core

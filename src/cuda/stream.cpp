@@ -63,8 +63,9 @@ void Stream::quantize(const QuantizeStep& step, const void* entry) const {
          bytes_to_quantize(step.format, to_a_row * rows, blocks, *device_));
 }
 
-void Stream::sum(const SumStep& step) const {
-  launch(sum_entry(step.dtype, step.form), step,
+void Stream::sum(SumStep step) const {
+  step.outgrows_l2 = int64_t{2} * step.tokens * step.columns > device_->l2_bytes / 2;
+  launch(sum_entry(step.dtype, step.form, step.routing.top_k), step,
          grid_of(step.tokens, ceil_div(step.columns, sum_columns(step.form))), kSumThreads);
 }
 

@@ -37,7 +37,7 @@ class Stream : public DeviceScope {
   void start(const Sequence& steps) const;
   // `entry` is a family's own kernel for that, if it has one.
   void quantize(const QuantizeStep& step, const void* entry = nullptr) const;
-  void sum(const SumStep& step) const;
+  void sum(SumStep step) const;
   // In that one's place, but straight after start(), where the down GEMM adds to the output.
   void clear(const SumStep& step) const;
 

@@ -254,6 +254,8 @@ struct SumStep {
   int tokens = 0;
   int columns = 0;
   Dtype dtype = Dtype::kBf16;
+  // An output that can't stay in L2 had better not push out the rows that are still there.
+  bool outgrows_l2 = false;
 
   // -1 for an empty slot.
   ANYFP4_HOST_DEVICE int row(int slot) const {
