@@ -147,21 +147,23 @@ class RecordWriter {
         ptx::store_hinted(ptx::offset_by(first, row, step.record_count * kBytes), bits,
                           step.cache_policy, enabled && is_own);
       };
+      constexpr Records kForm = kRecords;
       const uint32_t chunk = index % kChunks;
+      const uint32_t own = kForm.scale_offset(chunk) - kCodeBytes;
       if constexpr (has_row_scale(kInput)) {
         Bits* const first = reinterpret_cast<Bits*>(step.rows) + index;
         ptx::store_hinted(ptx::offset_by(first, row, step.row_bytes), Bits(wides),
                           step.cache_policy, enabled);
       } else if constexpr (kInput == InputFormat::kMxfp8) {
-        store(4 * chunk, wides >> 7);
-        if (kLayout == Layout::kTiled) store(8 + 4 * chunk, 0U);
+        store(own, wides >> 7);
+        if (kLayout == Layout::kTiled) store(own + 8, 0U);
       } else {
-        store(chunk / 2 * 4 + chunk % 2, uint8_t(wides >> 7));
+        store(own, uint8_t(wides >> 7));
         if (kLayout == Layout::kTiled) {
           store(4 * chunk + 2, uint16_t{0}, chunk < 2);
           store(4 * chunk, 0U, chunk >= 2);
         } else {
-          store(chunk / 2 * 4 + chunk % 2 + 2, uint8_t{0});
+          store(own + 2, uint8_t{0});
         }
       }
     }
