@@ -129,10 +129,10 @@ class HopperLinearLauncher final : public Launcher {
 
     stream.bind_context();
     Params params = params_of(launch, steps.first, later, sm_count);
-    // Blocks of half an SM load under the kernel before, and more would only hold that up.
-    if (!pass_prefetches && blocks_to_an_sm(kernel) == 1) {
-      const int run_bytes = work.problem.tokens <= 64 ? 8192 : 4096;
-      params.head_start = head_start_of(launch, steps.first, sm_count, run_bytes, 6 << 20);
+    if (!pass_prefetches) {
+      // Blocks of half an SM may be loading under the kernel before, which more would hold up.
+      const int run_bytes = 4096 / blocks_to_an_sm(kernel);
+      params.head_start = head_start_of(launch, steps.first, sm_count, run_bytes, 3 << 20);
     }
     const int64_t tiles = row_blocks(launch, steps.first.rows()) * params.tiles;
     // Parts of K are added up where the next tile's loads would go, so there is no next tile.
