@@ -13,10 +13,12 @@ namespace {
 
 // Enough that a job's inputs have been reported by the time that it is taken.
 constexpr int kWavesOfLead = 5;
-constexpr int kQuantizedWavesOfLead = 4;  // twice over
-// In records bytes matter more than a wait, and with any more the intermediate leaves L2. So the
-// lead is only so many steps of each block, and the length of any up job that is waited for.
+constexpr int kQuantizedWavesOfLead = 4;  // of quantizing jobs over down jobs
+// With any more, what a quantizing job reads leaves L2, and in records bytes always matter more
+// than a wait. So these leads are only so many steps of each block, and the length of any up job
+// that is waited for.
 constexpr int kStepsOfLead = 20;
+constexpr int kFp8StepsOfLead = 10;
 constexpr int kStagesToAJob = 6;  // of quantizing
 
 // Over all strips of all SMs, about what memory gives before the first loads.
@@ -133,13 +135,13 @@ std::array<uint32_t, 2> lags_of(const Params& params, const Design& design, uint
   const auto lag = [&](uint32_t work, uint32_t of_a_tile) {
     return std::max(group + ceil_div(work * blocks, of_a_tile), order.most_in_group);
   };
-  if (!design.in_records()) {
-    if (!design.scales_rows()) return {0, lag(kWavesOfLead, order.jobs(1))};
-    return {lag(kQuantizedWavesOfLead, order.jobs(1)), lag(kQuantizedWavesOfLead, order.jobs(1))};
-  }
   const uint32_t up_steps = params.gemms[0].steps;
   const uint32_t steps =
       order.parts[kFirstGemm] * up_steps + order.parts[kDownGemm] * params.gemms[1].steps;
+  if (!design.in_records()) {
+    if (!design.scales_rows()) return {0, lag(kWavesOfLead, order.jobs(1))};
+    return {lag(up_steps + kFp8StepsOfLead, steps), lag(kQuantizedWavesOfLead, order.jobs(1))};
+  }
   const uint32_t after_up = lag(up_steps + kStepsOfLead, steps);
   if (!design.scales_rows()) return {0, after_up};
   return {after_up, lag(kStepsOfLead, steps)};
