@@ -234,18 +234,19 @@ class Output {
                                            const Sums& sums) {
     const Job<Config>& job = slab.job;
     const Activation activation = step.activation;
+    const uint64_t policy = params_.quantizing.cache_policy;
     // The usual cases have code of their own, which leaves out the multiplications by one.
     if constexpr (!kDesign.in_records()) {
       const bool usual = step.out_scale == nullptr && !step.weights_on_input;
       if (usual && activation.is_plain()) {
         const auto plain = [&](float gate, float up, int) { return activation.plain(gate, up); };
-        return transpose<k16Bit>(RowSink<Out, Config, true>(step, slab), job, slab.tokens, sums,
-                                 plain);
+        return transpose<k16Bit>(RowSink<Out, Config, true>(step, slab, policy), job, slab.tokens,
+                                 sums, plain);
       }
       if (usual && !activation.gated()) {
         const auto relu2 = [](float up, float, int) { return Activation::relu2(up); };
-        return transpose<k16Bit>(RowSink<Out, Config, false>(step, slab), job, slab.tokens, sums,
-                                 relu2);
+        return transpose<k16Bit>(RowSink<Out, Config, false>(step, slab, policy), job, slab.tokens,
+                                 sums, relu2);
       }
     }
     const bool gated = step.gated();
@@ -269,7 +270,8 @@ class Output {
           return transpose<false>(sink, job, slab.tokens, sums, finish);
         }
       }
-      transpose<false>(RowSink<Out, Config, kGated>(step, slab), job, slab.tokens, sums, finish);
+      transpose<false>(RowSink<Out, Config, kGated>(step, slab, policy), job, slab.tokens, sums,
+                       finish);
     });
   }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/jobs/design.h"
 #include "cuda/jobs/order.h"
+#include "cuda/tensor_map.h"
 #include "layer/steps.h"
 
 namespace anyfp4::core::jobs {
@@ -37,8 +38,8 @@ struct Quantizing {
   float static_inverse = 0;
   BlockScaling scaling{InputFormat::k16Bit, 0};
   uint8_t* records = nullptr;
-  uint32_t record_count = 0;  // in a row
-  uint64_t cache_policy = 0;  // for writing them
+  uint32_t record_count = 0;               // in a row
+  uint64_t cache_policy = kEvictNormally;  // for writing the intermediate, in any form
 };
 
 // Down jobs weight their sums and add them to the layer's output, in place of a SumStep.

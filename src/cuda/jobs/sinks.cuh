@@ -46,7 +46,8 @@ class RowSink : public Slices<Config, kHasGate> {
  public:
   using Out = T;
 
-  __device__ RowSink(const GemmStep& step, const Slab<Config>& slab, uint64_t policy = 0)
+  __device__ RowSink(const GemmStep& step, const Slab<Config>& slab,
+                     uint64_t policy = kEvictNormally)
       : job_(slab.job), policy_(policy) {
     const uint32_t lane = threadIdx.x;
     const int line = slab.warp * 4 + lane / 8;
@@ -74,7 +75,8 @@ class RowSink : public Slices<Config, kHasGate> {
         ptx::add_bf16(ptx::offset_by(out_, 2 * stride_, job_.token_at[own_ + token]), pieces_[i],
                       policy_, token < room_);
       } else {
-        ptx::store_global(ptx::offset_by(out_, stride_, 2 * token), pieces_[i], token < room_);
+        ptx::store_hinted(ptx::offset_by(out_, stride_, 2 * token), pieces_[i], policy_,
+                          token < room_);
       }
     }
   }
@@ -83,7 +85,7 @@ class RowSink : public Slices<Config, kHasGate> {
 
  private:
   const Job<Config>& job_;
-  const uint64_t policy_;  // of the additions
+  const uint64_t policy_;
   uint32_t read_at_;
   int own_;  // the thread's token in a sheet
   int room_;
