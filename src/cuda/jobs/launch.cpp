@@ -108,8 +108,8 @@ Params params_of(const Design& design, const Launch& launch, std::span<const Gem
 }
 
 // Makes the down GEMM read what quantizing jobs leave.
-Quantizing quantizing_for(GemmStep& down, const Design& design, const Work& work,
-                          const WorkspaceLayout& layout, bool atomic) {
+Intermediate intermediate_for(GemmStep& down, const Design& design, const Work& work,
+                              const WorkspaceLayout& layout, bool atomic) {
   const auto row_bytes = static_cast<uint32_t>(bytes_to_quantize(design, down.inputs));
   // The rows' scales take a place that is free. An atomic sum has no partials, and without one only
   // a tile's up jobs read its slots.
@@ -148,13 +148,13 @@ std::array<uint32_t, 2> lags_of(const Params& params, const Design& design, uint
 }
 
 Params params_of_both(const Sequence& steps, const Design& design, const Work& work,
-                      const Plan& plan, const Quantizing& quantizing, bool atomic) {
+                      const Plan& plan, const Intermediate& intermediate, bool atomic) {
   Params params =
       params_of(design, plan.first, std::array{steps.first, steps.down}, work.problem.dtype);
-  params.quantizing = quantizing;
+  params.intermediate = intermediate;
   JobOrder& order = params.order;
   if (design.scales_rows()) {
-    const double stages = plan.load.slots / plan.load.tiles / quantizing.stage_rows;
+    const double stages = plan.load.slots / plan.load.tiles / intermediate.stage_rows;
     order.parts[kQuantizing] = static_cast<uint32_t>(std::ceil(stages / kStagesToAJob));
   }
   const uint32_t group = usual_group(design, steps.first);
@@ -166,7 +166,7 @@ Params params_of_both(const Sequence& steps, const Design& design, const Work& w
   params.discards = order.pass_parts == 0 && (group == 1 || design.in_records());
   // Only lines that will be discarded may outstay the weights, and L2 has no room to keep both them
   // and an atomic sum's output.
-  params.quantizing.cache_policy = params.discards && !atomic ? kEvictLast : kEvictNormally;
+  params.intermediate.cache_policy = params.discards && !atomic ? kEvictLast : kEvictNormally;
   return params;
 }
 
@@ -249,10 +249,10 @@ void JobsLauncher::run(const Work& work, const Plan& plan) const {
   if (atomic) stream.clear(steps.sum);
   quantize(steps.first);
   if (problem.is_moe() && runs_in_one_launch(design, problem)) {
-    const Quantizing quantizing = kernel.quantizes()
-                                      ? quantizing_for(steps.down, design, work, layout, atomic)
-                                      : Quantizing{};
-    launch(params_of_both(steps, design, work, plan, quantizing, atomic));
+    const Intermediate intermediate =
+        kernel.quantizes() ? intermediate_for(steps.down, design, work, layout, atomic)
+                           : Intermediate{};
+    launch(params_of_both(steps, design, work, plan, intermediate, atomic));
   } else {
     launch(params_of(design, plan.first, {&steps.first, 1}, problem.dtype));
     if (problem.is_moe()) {

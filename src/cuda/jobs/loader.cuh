@@ -60,7 +60,7 @@ class Loader {
  private:
   // The rows follow each other, so a stage is one copy.
   __device__ void load_to_quantize(const Job<Config>& job, int rows) {
-    const Quantizing& step = params_.quantizing;
+    const Intermediate& step = params_.intermediate;
     const uint8_t* from = step.rows + int64_t{uniform(job.first)} * step.row_bytes;
     if (warp_ == 0) Memory::ask_for_job();
     if (warp_ == 1) ptx::fence_async_proxy_global();  // Ordinary stores wrote them.

@@ -234,7 +234,7 @@ class Output {
                                            const Sums& sums) {
     const Job<Config>& job = slab.job;
     const Activation activation = step.activation;
-    const uint64_t policy = params_.quantizing.cache_policy;
+    const uint64_t policy = params_.intermediate.cache_policy;
     // The usual cases have code of their own, which leaves out the multiplications by one.
     if constexpr (!kDesign.in_records()) {
       const bool usual = step.out_scale == nullptr && !step.weights_on_input;
@@ -266,7 +266,7 @@ class Output {
       };
       if constexpr (kDesign.in_records()) {
         if (!kDesign.serves_linear || step.stage == Stage::kExpertsUp) {
-          const RecordSink<Out, Config, kGated> sink(params_.quantizing, step, slab);
+          const RecordSink<Out, Config, kGated> sink(params_.intermediate, step, slab);
           return transpose<false>(sink, job, slab.tokens, sums, finish);
         }
       }

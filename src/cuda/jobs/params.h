@@ -27,9 +27,10 @@ struct JobGemm {
   Dtype dtype = Dtype::kBf16;  // of the call
 };
 
-// Between the GEMMs, each row of the intermediate is rounded into its own start. For records the
-// up jobs have done that or, in NVFP4, most of it, and `rows` are those of its wide scales.
-struct Quantizing {
+// How the intermediate is written and, between the GEMMs, rounded: each row into its own start. For
+// records the up jobs have done that or, in NVFP4, most of it, and `rows` are those of its wide
+// scales.
+struct Intermediate {
   uint8_t* rows = nullptr;
   uint32_t row_bytes = 0;
   int stage_rows = 0;
@@ -39,7 +40,7 @@ struct Quantizing {
   BlockScaling scaling{InputFormat::k16Bit, 0};
   uint8_t* records = nullptr;
   uint32_t record_count = 0;               // in a row
-  uint64_t cache_policy = kEvictNormally;  // for writing the intermediate, in any form
+  uint64_t cache_policy = kEvictNormally;  // at any precision
 };
 
 // Down jobs weight their sums and add them to the layer's output, in place of a SumStep.
@@ -60,7 +61,7 @@ enum class FirstTiles : uint8_t {
 
 struct Params {
   std::array<JobGemm, 2> gemms;
-  Quantizing quantizing;
+  Intermediate intermediate;
   AtomicSum atomic_sum;
   JobOrder order;
   uint32_t* tickets = nullptr;

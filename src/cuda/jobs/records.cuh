@@ -50,7 +50,7 @@ class RecordWriter {
 
   // For an up job. A thread has a *run* of columns, which is a chunk or one block.
   template <int kColumns, typename T>
-  __device__ static void start(const Quantizing& step, uint32_t row, uint32_t column,
+  __device__ static void start(const Intermediate& step, uint32_t row, uint32_t column,
                                const ChunkOf<T>& chunk, bool enabled = true) {
     const BlockScaling scaling(kInput, step.scaling);
     const Run<kColumns> run{step, row, column / kColumns};
@@ -66,7 +66,7 @@ class RecordWriter {
 
   // Fills a row's last record with runs of zeros.
   template <int kColumns>
-  __device__ static void pad(const Quantizing& step, uint32_t row, uint32_t columns) {
+  __device__ static void pad(const Intermediate& step, uint32_t row, uint32_t columns) {
 #pragma unroll 1
     for (Run<kColumns> run{step, row, ceil_div(columns, kColumns)};
          run.index % (kChunks * kChunkColumns / kColumns) != 0; ++run.index) {
@@ -83,7 +83,7 @@ class RecordWriter {
   __device__ __forceinline__ static void run(const Params& params, const Shared<Config>& shared,
                                              const Job<Config>& job, int warp, StageRing& ring) {
     constexpr int kRowsAtOnce = Config::kDesign.kernel.warps() * 32 / kLanes;
-    const Quantizing& step = params.quantizing;
+    const Intermediate& step = params.intermediate;
     const int first = uniform(job.first);
     const int end = first + uniform(job.tokens);
     int next = first;
@@ -168,7 +168,7 @@ class RecordWriter {
       }
     }
 
-    const Quantizing& step;
+    const Intermediate& step;
     uint32_t row;
     uint32_t index;
   };
@@ -202,7 +202,7 @@ class RecordWriter {
 
   // For a whole warp. `from` has the row's wide scales. A record's padding is written too, or L2
   // would fetch it from memory to complete the sector.
-  __device__ static void finish_row(const Quantizing& step, uint32_t row, uint32_t from,
+  __device__ static void finish_row(const Intermediate& step, uint32_t row, uint32_t from,
                                     uint32_t records) {
     constexpr Records kForm = kRecords;
     const auto for_each_record = [&](auto visit) {

@@ -128,7 +128,7 @@ class Scheduler {
       job.tile = place.tile;
       job.first = tile.first + place.part * share;
       job.tokens = rows;
-      job.steps = ceil_div(rows, params_.quantizing.stage_rows);
+      job.steps = ceil_div(rows, params_.intermediate.stage_rows);
     }
     wait_for_inputs(place.tile, tile.finished, 0);
     return true;

@@ -106,9 +106,9 @@ class RecordSink : public Slices<Config, kHasGate> {
  public:
   using Out = T;
 
-  __device__ RecordSink(const Quantizing& quantizing, const GemmStep& step,
+  __device__ RecordSink(const Intermediate& intermediate, const GemmStep& step,
                         const Slab<Config>& slab)
-      : quantizing_(quantizing), slab_(slab), outputs_(step.outputs) {}
+      : intermediate_(intermediate), slab_(slab), outputs_(step.outputs) {}
 
   __device__ __forceinline__ void take(int first, uint32_t from) {
     if (first % kRoundTokens / Slice::kTokens != slab_.warp / Slice::kSheets) return;
@@ -132,9 +132,9 @@ class RecordSink : public Slices<Config, kHasGate> {
                       threadIdx.x % Slice::kSheetTokens;
     if (token < slab_.tokens && column() < outputs_) {
       const uint32_t row = slab_.job.first + token;
-      Writer::template start<kChunkColumns>(quantizing_, row, column(), chunk_);
+      Writer::template start<kChunkColumns>(intermediate_, row, column(), chunk_);
       if (column() + kChunkColumns >= outputs_) {
-        Writer::template pad<kChunkColumns>(quantizing_, row, outputs_);
+        Writer::template pad<kChunkColumns>(intermediate_, row, outputs_);
       }
     }
     __syncwarp();
@@ -145,7 +145,7 @@ class RecordSink : public Slices<Config, kHasGate> {
     return kHasGate ? slab_.first_row / 2 : slab_.first_row + threadIdx.x / 16 * kChunkColumns;
   }
 
-  const Quantizing& quantizing_;
+  const Intermediate& intermediate_;
   const Slab<Config> slab_;
   const int outputs_;
   ChunkOf<T> chunk_{};  // If undefined, it would hold its registers through the main loops.

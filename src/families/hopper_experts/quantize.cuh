@@ -43,7 +43,7 @@ class Fp8Rows {
                                              const jobs::Shared<Config>& shared,
                                              const jobs::Job<Config>& job, int warp,
                                              StageRing& ring) {
-    const jobs::Quantizing& step = params.quantizing;
+    const jobs::Intermediate& step = params.intermediate;
     const uint32_t zeros = ptx::shared_address(&shared.rest.zeros);
     const int batch = pieces_to_a_batch(step.row_bytes);
     int in_stage = warp;
@@ -71,7 +71,7 @@ class Fp8Rows {
   // pack/fp8_order.h. For blocks of 32 that is a column of four runs, so it transposes. For blocks
   // of 16 it is a pair of columns from two runs.
   template <typename T, int kBatch>
-  __device__ static void round_row(const jobs::Quantizing& step, uint32_t index, uint32_t row,
+  __device__ static void round_row(const jobs::Intermediate& step, uint32_t index, uint32_t row,
                                    uint32_t zeros) {
     const float largest = largest_in_row<T, kBatch>(row, step.row_bytes, zeros);
     const float scale = fp8_scale(largest, step.static_scale);

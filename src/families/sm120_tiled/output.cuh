@@ -151,7 +151,7 @@ class Output {
   template <typename Out, bool kGated>
   __device__ __forceinline__ auto record_sink(Corner corner) const {
     return RecordSink<Out, Own::kKernel.input, PatchOf<kGated>::kPieces>(
-        gemm_.step, job_, corner, sheets_, params_.quantizing);
+        gemm_.step, job_, corner, sheets_, params_.intermediate);
   }
 
   __device__ __forceinline__ void load_rows(Terms& terms) const {

@@ -22,8 +22,8 @@ class RecordSink {
  public:
   template <typename Job>
   __device__ RecordSink(const GemmStep& step, const Job& job, Corner corner, Room sheets,
-                        const jobs::Quantizing& quantizing)
-      : quantizing_(quantizing),
+                        const jobs::Intermediate& intermediate)
+      : intermediate_(intermediate),
         sheets_(sheets),
         column_(corner.column & -kColumns),
         outputs_(step.outputs),
@@ -65,7 +65,7 @@ class RecordSink {
     if (column_ + kColumns < outputs_) return;
 #pragma unroll 1
     for (int token = 0; token < tokens_; token += kRoundTokens) {
-      Writer::template pad<kColumns>(quantizing_, row_ + token, outputs_);
+      Writer::template pad<kColumns>(intermediate_, row_ + token, outputs_);
     }
     __syncwarp();
   }
@@ -86,10 +86,10 @@ class RecordSink {
   }
 
   __device__ __forceinline__ void round(int token) const {
-    Writer::template start<kColumns>(quantizing_, row_ + token, column_, chunk_, token < tokens_);
+    Writer::template start<kColumns>(intermediate_, row_ + token, column_, chunk_, token < tokens_);
   }
 
-  const jobs::Quantizing& quantizing_;
+  const jobs::Intermediate& intermediate_;
   const Room sheets_;
   const int column_;
   const int outputs_;
