@@ -67,10 +67,11 @@ constexpr bool is_short_sort(int slots, int experts) {
   return std::max(slots, experts) <= kSortThreads;
 }
 
-// More than one block takes a second launch, which pays from about 4096 slots.
+// More than one block takes a second launch, which pays from about 4096 slots. Each has at most two
+// counters to a slot, for which a workspace always has room.
 constexpr int sort_blocks(int64_t slots, int64_t experts) {
   if (slots <= 4096 || experts > kMostSharedCounters) return 1;
-  return static_cast<int>(std::min<int64_t>(slots / 1024, 32));
+  return static_cast<int>(std::min<int64_t>(slots / (experts <= 1024 ? 512 : 1024), 32));
 }
 
 }  // namespace anyfp4::core

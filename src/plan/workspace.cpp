@@ -44,7 +44,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, const WorkspaceNeeds& n
     hidden = take(problem.slots() * problem.down.columns, activation_bytes);
   }
   partials = take(problem.slots() * problem.down.rows, needs.bf16_partials ? 2 : sizeof(float));
-  // Several blocks have at most two counters to a slot, and are done before the GEMMs start.
+  // The sort is done before the GEMMs start.
   if (sort_blocks(problem.slots(), problem.experts) > 1) counters = partials;
 }
 
