@@ -53,11 +53,12 @@ struct Routing {
   const void* shared_weights = nullptr;  // one for each token; null for ones
 
   // Where a slot is in `ids` and `weights`. The shared ones get -shared to -1.
+  constexpr int place_of(int token, int choice) const {
+    return choice < top_k - shared ? token * (top_k - shared) + choice : choice - top_k;
+  }
+
   constexpr int place_of(int slot) const {
-    if (shared == 0) return slot;
-    const int token = slot / top_k;
-    const int from_end = slot - (token + 1) * top_k;
-    return from_end < -shared ? slot - token * shared : from_end;
+    return shared == 0 ? slot : place_of(slot / top_k, slot % top_k);
   }
 
   // The slot's local expert, or -1.
@@ -87,9 +88,15 @@ struct Routing {
   // What the sum multiplies a slot's row by. `scale` is for the routed ones.
   ANYFP4_HOST_DEVICE float output_weight(int slot, bool weighted, float scale) const {
     const int place = place_of(slot);
-    if (place >= 0) return weighted ? read_weight(weights, weights_dtype, place) * scale : scale;
-    if (shared_weights == nullptr) return 1;
-    return read_weight(shared_weights, shared_weights_dtype, slot / top_k);
+    return place >= 0 ? routed_weight(place, weighted, scale) : shared_weight(slot / top_k);
+  }
+
+  ANYFP4_HOST_DEVICE float routed_weight(int place, bool weighted, float scale) const {
+    return weighted ? read_weight(weights, weights_dtype, place) * scale : scale;
+  }
+
+  ANYFP4_HOST_DEVICE float shared_weight(int token) const {
+    return shared_weights != nullptr ? read_weight(shared_weights, shared_weights_dtype, token) : 1;
   }
 };
 

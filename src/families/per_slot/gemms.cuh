@@ -52,10 +52,12 @@ __global__ void __maxnreg__(kKernel.registers) up(const __grid_constant__ UpPara
   const uint32_t unit = blockIdx.x * blockDim.z + row_warp;
   const uint32_t slot = unit % gemm.slots;
   const int strip = unit / gemm.slots;
+  const uint32_t token = slot / gemm.routing.top_k;
+  const int place = ptx::opaque(gemm.routing.place_of(token, slot - token * gemm.routing.top_k));
   auto* parts = reinterpret_cast<float*>(shared + kHeaderBytes);
   StripWarp<T, L, kBlock> work(
-      gemm, static_cast<const T*>(gemm.x) + slot / gemm.routing.top_k * gemm.x_stride, strip,
-      k_warp, k_warps, ptx::shared_address(parts + k_warps * blockDim.z * kStripRows), warp);
+      gemm, static_cast<const T*>(gemm.x) + token * gemm.x_stride, strip, k_warp, k_warps,
+      ptx::shared_address(parts + k_warps * blockDim.z * kStripRows), warp);
 
   auto& choice = *reinterpret_cast<RouterChoice*>(shared + gemm.choice_offset);
   const BlockRouter router(gemm.route, choice, *reinterpret_cast<RouterScratch*>(shared), warp,
@@ -67,13 +69,12 @@ __global__ void __maxnreg__(kKernel.registers) up(const __grid_constant__ UpPara
     ptx::wait_for_previous_kernel();
     if (blockIdx.x > 0) ptx::let_next_kernel_start();
     router.choose(0);
-    const int place = gemm.routing.place_of(slot);
     expert = gemm.routing.expert_at(place, choice.ids[max(place, 0)]);
   } else {
     // The previous kernel may still be writing the ids, but their line can be on its way.
     if (warp == 0) ptx::prefetch_line(gemm.routing.ids);
     ptx::follow_previous_kernel();
-    expert = gemm.routing.expert_of(slot);
+    expert = gemm.routing.expert_in(place);
   }
   if (strip * kStripRows >= gemm.rows()) expert = -1;
   const bool filled = __any_sync(~0U, expert >= 0);
@@ -176,7 +177,8 @@ __global__ void __maxnreg__(kKernel.registers) down(const __grid_constant__ Down
   const int k_part = blockIdx.x % gemm.k_blocks * k_warps + k_warp;
   auto* parts = reinterpret_cast<float*>(shared + kHeaderBytes);
 
-  const int expert = gemm.routing.expert_of(slot);
+  const int place = gemm.routing.place_of(blockIdx.y, choice);
+  const int expert = gemm.routing.expert_in(place);
   StripWarp<T, L, kBlock> work(gemm, static_cast<const T*>(gemm.x) + slot * gemm.x_stride, strip,
                                k_part, gemm.k_blocks * k_warps,
                                ptx::shared_address(parts + warps * kStripRows), warp);
@@ -192,7 +194,9 @@ __global__ void __maxnreg__(kKernel.registers) down(const __grid_constant__ Down
   float part = 0;
   if (filled) {
     work.start_x();
-    const float weight = gemm.routing.output_weight(slot, !gemm.weights_on_input, gemm.sum_scale);
+    const float weight =
+        place >= 0 ? gemm.routing.routed_weight(place, !gemm.weights_on_input, gemm.sum_scale)
+                   : gemm.routing.shared_weight(blockIdx.y);
     const float sum = work.multiply() * sums_factor(gemm.weights.scale_code);
     part = weight * fmaf(sum, finish.scale, finish.bias);
   }
