@@ -14,9 +14,9 @@ namespace {
 // Enough that a job's inputs have been reported by the time that it is taken.
 constexpr int kWavesOfLead = 5;
 constexpr int kQuantizedWavesOfLead = 4;  // of quantizing jobs over down jobs
-// With any more, what a quantizing job reads leaves L2, and in records bytes always matter more
-// than a wait. So these leads are only so many steps of each block, and the length of any up job
-// that is waited for.
+// A longer lead gives what a quantizing job reads more time to leave L2. That measures slower in
+// FP8, and in records bytes always matter more than a wait. So these leads are only so many steps
+// of each block, and the length of any up job that is waited for.
 constexpr int kStepsOfLead = 20;
 constexpr int kFp8StepsOfLead = 10;
 constexpr int kStagesToAJob = 6;  // of quantizing
