@@ -74,10 +74,12 @@ TEST_P(HopperTest, NarrowBlocksAfterWideOnes) {
 }
 
 TEST_P(HopperTest, SmallLayersInPairsOfBlocks) {
-  // Each ends in a tile that isn't full. The first has several groups, and the second narrow
-  // blocks.
-  for (const auto& [shape, tokens, narrow] : {std::tuple{sized(kFormats[0], 2280, 384), 2100, 0},
-                                              {sized(kFormats[2], 8840, 128), 300, 4}}) {
+  // Each ends in a tile that isn't full. The first has several groups, the next two have narrow
+  // blocks, and the last has an odd count of blocks, whether they have 128 rows or 192.
+  for (const auto& [shape, tokens, narrow] : {std::tuple{sized(kFormats[0], 2280, 384), 2900, 0},
+                                              {sized(kFormats[2], 8840, 128), 300, 4},
+                                              {sized(kFormats[2], 13100, 128), 300, 4},
+                                              {sized(kFormats[0], 19304, 128), 270, 0}}) {
     const LayerSpec spec = random().linear(shape, true);
     const Inputs inputs = random_inputs(random(), spec, tokens, 1, Dtype::kBf16);
     int paired = 0;

@@ -216,6 +216,15 @@ def test_no_main_loop_spills(disassemble):
     assert not spilling
 
 
+def test_no_wgmma_kernel_is_serialized(disassemble):
+    """Short of registers, ptxas waits for every wgmma by itself, and only mentions it."""
+    wanted = named("hopper_linear|hopper_experts")
+    if not wanted:
+        pytest.skip("this build has no code for Hopper")
+    for function, listing in disassemble(wanted).items():
+        assert any("GMMA" in line and "gsb0" not in line for _, line in listing), function
+
+
 def test_no_copy_takes_its_cache_policy_from_an_odd_register(disassemble):
     """ptxas 13.0 can emit that, and it is an illegal instruction; see ptx/memory.cuh."""
     wanted = named("8portable|8per_slot")

@@ -38,6 +38,15 @@ __device__ inline void pin(T (&values)[kCount]) {
   for (T& value : values) pin(value);
 }
 
+// ptxas doesn't see pin(), and to save registers it moves arithmetic past a wait. It moves none
+// past a loop, and this is one that never runs.
+__device__ inline void end_basic_block(uint32_t not_zero) {
+  asm volatile(
+      "{ .reg .pred never; setp.eq.u32 never, %0, 0;"
+      "again: @never nanosleep.u32 0; @never bra.uni again; }" ::"r"(not_zero)
+      : "memory");
+}
+
 // An asm statement must spell out its operands. The inputs are passed as if they were outputs, so
 // that they are %0 to %5 at every width. ANYFP4_UP_TO_n lists the sums after the first four, for n
 // tokens.

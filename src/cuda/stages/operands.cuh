@@ -66,15 +66,30 @@ class Operands<Fp8, kBlock, TiledLayout, kTileBytes> {
   }
 
   __device__ void read(uint32_t offset, int /*tile*/ = 0) {
-#pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) {
-      magnitudes_[i / 2][i % 2] = ptx::load_shared<uint2>(table_ + 8 * scale_bytes_[i]);
-    }
+    read_magnitudes();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const auto v =
           ptx::load_shared<uint4>(codes_ + offset + TiledLayout::chunk_in_tile(8 * row, 0));
       words_[row] = {v.x, v.y, v.z, v.w};
+    }
+  }
+
+  // The same in parts, where registers are short. A half has the codes of two MMAs.
+  __device__ void read_magnitudes() {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      magnitudes_[i / 2][i % 2] = ptx::load_shared<uint2>(table_ + 8 * scale_bytes_[i]);
+    }
+  }
+
+  __device__ void read_half(uint32_t offset, int half) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const uint32_t chunk = codes_ + offset + TiledLayout::chunk_in_tile(8 * row, 0);
+      const auto v = ptx::load_shared<uint2>(chunk + 8 * half);
+      words_[row][2 * half] = v.x;
+      words_[row][2 * half + 1] = v.y;
     }
   }
 

@@ -13,8 +13,8 @@ class Ring {
  public:
   static constexpr int kBytes = 16 * kStages;
 
-  __device__ explicit Ring(uint32_t barriers, uint32_t stage = 0)
-      : barriers_(barriers), stage_(stage) {}
+  __device__ explicit Ring(uint32_t barriers, uint32_t stage = 0, uint32_t parity = 0)
+      : barriers_(barriers), stage_(stage), parity_(parity) {}
 
   __device__ void init(int producer_arrivals, int consumer_arrivals) const {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -63,7 +63,7 @@ class Ring {
  private:
   uint32_t barriers_;
   uint32_t stage_;
-  uint32_t parity_ = 0;
+  uint32_t parity_;
 };
 
 }  // namespace anyfp4::core

@@ -10,9 +10,10 @@ namespace {
 
 // One warpgroup's step, in ns.
 struct StepCosts {
-  Fitted mma;     // for each token
-  Fitted decode;  // with the instructions around it
-  Fitted alone;   // with no other warpgroup to fill its waits
+  Fitted mma;       // for each token
+  Fitted decode;    // with the instructions around it
+  Fitted alone;     // with no other warpgroup to fill its waits
+  Fitted lean_gap;  // of a lean one, with only one other to fill it
   // The clock falls as the GPU draws more power, so all SMs' work adds to the busiest one's time.
   // That is why long runs favour large tiles, which decode less, even if they fill the GPU worse.
   Fitted mma_power;  // for each token
@@ -21,15 +22,20 @@ struct StepCosts {
 const StepCosts k16BitCosts{{"hopper_linear: k16BitCosts.mma", 1.06},
                             {"hopper_linear: k16BitCosts.decode", 61.7},
                             {"hopper_linear: k16BitCosts.alone", 135},
+                            {"hopper_linear: k16BitCosts.lean_gap", 6},
                             {"hopper_linear: k16BitCosts.mma_power", 0.22},
                             {"hopper_linear: k16BitCosts.decode_power", 9.2}};
-const StepCosts kFp8Costs{{"hopper_linear: kFp8Costs.mma", 1.05},
-                          {"hopper_linear: kFp8Costs.decode", 104.7},
-                          {"hopper_linear: kFp8Costs.alone", 125},
-                          {"hopper_linear: kFp8Costs.mma_power", 0.44},
-                          {"hopper_linear: kFp8Costs.decode_power", 7.5}};
+const StepCosts kFp8Costs{
+    {"hopper_linear: kFp8Costs.mma", 1.05},       {"hopper_linear: kFp8Costs.decode", 104.7},
+    {"hopper_linear: kFp8Costs.alone", 125},      {"hopper_linear: kFp8Costs.lean_gap", 26},
+    {"hopper_linear: kFp8Costs.mma_power", 0.44}, {"hopper_linear: kFp8Costs.decode_power", 7.5}};
 // MMAs hold up the other instructions.
 const Fitted kDecodeNsPerToken("hopper_linear: kDecodeNsPerToken", 0.434);
+// Of a GEMM's time, since a third warpgroup or a second block shares the power of loading x.
+const Fitted kLeanSaving("hopper_linear: kLeanSaving", 0.015);
+const Fitted kPairSaving("hopper_linear: kPairSaving", 0.015);
+// Of the time to quantize a row, if that is done under the MMAs.
+const Fitted kLaterSaving("hopper_linear: kLaterSaving", 0.4);
 const Fitted kSmBytesPerNs("hopper_linear: kSmBytesPerNs", 111);
 
 const Fitted kLaunchUs("hopper_linear: kLaunchUs", 1.43);
@@ -60,7 +66,9 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
   const int step_bytes = kernel.tokens * kInputRowBytes +
                          kernel.row_warps * step_columns(kernel) / 64 * kWeightTileBytes;
   const auto tile_us = [&](int busy) {
-    const double own_ns = busy * kernel.k_warps == 1 ? costs.alone + mma_ns : busy * shared_ns;
+    const double gap_ns = is_lean(kernel) && busy < warpgroups ? costs.lean_gap : 0.0;
+    const double own_ns =
+        busy * kernel.k_warps == 1 ? costs.alone + mma_ns : busy * (shared_ns + gap_ns);
     return std::ceil(steps / launch.k_blocks) * std::max(own_ns, step_bytes / kSmBytesPerNs) / 1e3;
   };
   const auto waves_of = [&](int64_t blocks) {
@@ -87,11 +95,16 @@ double estimate_gemm_us(const Launch& launch, const WeightShape& shape, const Lo
       static_cast<double>(ceil_div(shape.rows, kWarpgroupRows)) * load.tiles * steps;
   busiest_us +=
       all_steps * (costs.mma_power * kernel.tokens + costs.decode_power) / 1e3 / device.sm_count;
+  const bool paired = is_paired(launch, shape.rows, shape.columns, static_cast<int64_t>(load.tiles),
+                                device.sm_count);
+  busiest_us *= 1 - (is_lean(kernel) ? kLeanSaving : 0.0) - (paired ? kPairSaving : 0.0);
 
+  const double quantize_us = estimate_quantize_us(kernel, shape, load, device) *
+                             (1 - kLaterSaving * launch.later_tiles / load.tiles);
   const double memory_us = load.experts * static_cast<double>(shape.stored_bytes()) /
                            (kShareOfMemoryRate * device.bytes_per_us);
-  return (half ? kHalfLaunchUs : kLaunchUs) + kWarpgroupUs * kernel.warps() / 4 +
-         estimate_quantize_us(kernel, shape, load, device) + overlapped(busiest_us, memory_us);
+  return (half ? kHalfLaunchUs : kLaunchUs) + kWarpgroupUs * kernel.warps() / 4 + quantize_us +
+         overlapped(busiest_us, memory_us);
 }
 
 // Whole tiles seldom fill the last wave. Taking a warpgroup from some of them makes more, and

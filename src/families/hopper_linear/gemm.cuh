@@ -9,6 +9,7 @@
 // blocks that share x.
 #pragma once
 
+#include "families/hopper_linear/lean_loop.cuh"
 #include "families/hopper_linear/main_loop.cuh"
 #include "families/hopper_linear/output.cuh"
 #include "families/hopper_linear/producer.cuh"
@@ -24,19 +25,24 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
   constexpr int kTeams = kKernel.row_warps / 4;
   constexpr int kTurns = kKernel.k_warps;
   static_assert(kTeams == 1 || kTurns == 1);
-  static_assert(kLayout.inputs + kTeams * kTurns * kInboxBytes<kTokens> <= kLayout.table);
+  constexpr bool kLean = is_lean(kKernel);
+  static_assert(kLean || kLayout.inputs + kTeams * kTurns * kInboxBytes<kTokens> <= kLayout.table);
 
-  const Gemm& gemm = params.gemm;
   const uint32_t shared = ptx::shared_address(shared_memory);
   const int team_index = kTeams > 1 ? warp / 4 : 0;
   const int turn = kTurns > 1 ? warp / 4 : 0;
-  MainLoop<T, kBlock, kIndex> loop(shared, warp % 4 + 4 * team_index, turn, gemm.weights.scale_code,
-                                   is_paired<kIndex>(params));
+  using Loop = std::conditional_t<kLean, LeanLoop<T, kBlock, kIndex>, MainLoop<T, kBlock, kIndex>>;
+  Loop loop(params, shared, warp % 4 + 4 * team_index, turn);
   Team team(kWarpgroupRows, 128, shared_memory + team_index * kLayout.team_bytes,
             kLayout.header_bytes);
   team.thread = threadIdx.x + 32 * (warp % 4);
-  const int steps = StepRange<kLayout.stage_steps>(params).template count<kTurns>(turn);
+  const int steps =
+      kLean ? params.steps : StepRange<kLayout.stage_steps>(params).template count<kTurns>(turn);
   const uint32_t inbox = shared + kLayout.inputs + 16 * team.thread;
+  // Otherwise the compiler keeps all that follows from a thread's number through the main loop.
+  const auto forget_addresses = [&] {
+    if constexpr (kLean) team.thread = ptx::opaque(threadIdx.x) + 32 * (warp % 4);
+  };
 
   for_each_tile<kIndex>(params, [&](const Task& task) {
     // Narrow tiles come last, so a warpgroup that sits one out is done with the ring. The first
@@ -45,14 +51,16 @@ __device__ __forceinline__ void consume(const Params& params, uint8_t* shared_me
     const int arrivals = team_index == 0 ? 1 + kTeams - task.warpgroups : 1;
     team.tile = own_share<kTokens>(params, task.tile);
     team.first_row = task.first_row + team_index * kWarpgroupRows;
+    forget_addresses();
     const HeaderPart<kIndex> header(params, team);
     float sums[kTokens / 8][4] = {};
     if (kTurns == 1 || steps > 0) loop.multiply(steps, task.tile.count, arrivals, sums);
+    forget_addresses();
     if constexpr (kTurns > 1) {
       add_across_block<kTokens, kTurns>(sums, inbox, turn);
       if (turn > 0) return;
     }
-    if (params.split_bits > 0) {
+    if (!kLean && params.split_bits > 0) {
       const uint32_t barrier =
           shared + kLayout.barriers + Ring<kLayout.stages>::kBytes + 8 * team_index;
       if (swaps_halves<kIndex>(params)) {
@@ -113,11 +121,12 @@ __global__ void __launch_bounds__(kKernels[kIndex].warps() * 32 + kProducerThrea
   constexpr WgmmaLayout kLayout(kKernel);
   static_assert(kLayout.bytes <= most_shared_bytes(kKernel));
   constexpr int kWarpgroups = kKernel.warps() / 4;
-  // The producers hold an address for every 16 tokens, and the consumers get what is left.
-  constexpr int kProducerRegisters = blocks_to_an_sm(kKernel) > 1 ? 32
-                                     : kWarpgroups == 2           ? 88
-                                     : kWarpgroups == 3           ? 56
-                                                                  : 32;
+  // The producers hold an address for every 16 tokens, and the consumers get what is left. Beside
+  // a lean tile they work out each in turn.
+  constexpr int kProducerRegisters = blocks_to_an_sm(kKernel) > 1 || is_lean(kKernel) ? 32
+                                     : kWarpgroups == 2                               ? 88
+                                     : kWarpgroups == 3                               ? 56
+                                                                                      : 32;
   constexpr int kConsumerRegisters =
       (kKernel.registers * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
   extern __shared__ __align__(1024) uint8_t shared[];

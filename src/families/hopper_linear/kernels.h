@@ -24,6 +24,7 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_wgmma_192x128", 128, 1, 0, 12, 1, 128, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_128x192", 192, 1, 0, 8, 1, 168, InputFormat::k16Bit, 4},
     Kernel{"sm90_wgmma_128x256", 256, 1, 0, 8, 1, 168, InputFormat::k16Bit, 4},
+    Kernel{"sm90_wgmma_192x256", 256, 1, 0, 12, 1, 128, InputFormat::k16Bit, 4},
     Kernel{"sm90_fp8_64x64", 64, 1, 0, 4, 2, 168, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_64x128", 128, 1, 0, 4, 2, 168, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_256x32", 32, 1, 0, 16, 1, 96, InputFormat::kFp8, 4},
@@ -33,6 +34,7 @@ inline constexpr std::array kKernels = {
     Kernel{"sm90_fp8_192x128", 128, 1, 0, 12, 1, 128, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_128x192", 192, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
     Kernel{"sm90_fp8_128x256", 256, 1, 0, 8, 1, 168, InputFormat::kFp8, 4},
+    Kernel{"sm90_fp8_192x256", 256, 1, 0, 12, 1, 128, InputFormat::kFp8, 4},
 };
 
 // A block that takes half of an SM starts under the kernel before it. Only the narrowest tile keeps
@@ -46,9 +48,13 @@ constexpr int most_shared_bytes(const Kernel& kernel) {
          kReservedSharedBytes;
 }
 
+// The largest tiles' sums leave so few registers that they take lean_loop.cuh, and their blocks
+// neither quantize nor share out K.
+constexpr bool is_lean(const Kernel& kernel) { return kernel.tokens * kernel.warps() > 256 * 8; }
+
 // See later_rows.cuh. Layers with enough tokens for that have these tiles.
 constexpr bool can_quantize(const Kernel& kernel) {
-  return kernel.is_fp8() && kernel.tokens >= 192;
+  return kernel.is_fp8() && kernel.tokens >= 192 && !is_lean(kernel);
 }
 constexpr int kQuantizingWarps = 2;
 constexpr uint32_t kMostTickets = (1 << 23) - 1;
@@ -71,7 +77,9 @@ struct WgmmaLayout {
         input_bytes(stage_steps * kernel.tokens * kInputRowBytes),
         weight_bytes(stage_tiles * kernel.row_warps * kWeightTileBytes),
         slice_tokens(std::min(kernel.tokens, kernel.row_warps <= 8 ? 64 : 32)),
-        output_boxes(std::min(ceil_div(kernel.tokens, kBoxTokens), kernel.is_fp8() ? 3 : 4)),
+        output_boxes(std::min(ceil_div(kernel.tokens, kBoxTokens), kernel.is_fp8()   ? 3
+                                                                   : is_lean(kernel) ? 2
+                                                                                     : 4)),
         header_bytes(round_up((2 * kWarpgroupRows + 2 * kernel.tokens) * 4, 1024)),
         team_bytes(header_bytes + round_up(std::max(slice_tokens * sums_stride(kWarpgroupRows) * 4,
                                                     output_boxes * kBoxTokens * kWarpgroupRows * 2),
@@ -92,7 +100,7 @@ struct WgmmaLayout {
   int input_bytes;
   int weight_bytes;
   int slice_tokens;
-  int output_boxes;  // a fourth would cost the largest FP8 tile a stage
+  int output_boxes;  // one more would cost the largest tiles a stage
   int header_bytes;
   int team_bytes;
 
@@ -107,6 +115,7 @@ struct WgmmaLayout {
 
 // Each block of a cluster takes at least one stage of K, and finishes a multiple of 8 tokens.
 constexpr int most_k_blocks(const Kernel& kernel, int64_t columns) {
+  if (is_lean(kernel)) return 1;
   const int64_t stages = ceil_div(columns, 64 * WgmmaLayout(kernel).stage_tiles);
   return static_cast<int>(std::min<int64_t>({kMostClusterBlocks, kernel.tokens / 8, stages}));
 }
@@ -127,15 +136,18 @@ constexpr int64_t row_blocks(const Launch& launch, int64_t rows) {
 }
 
 // Two blocks with neighbouring rows can each fetch half of x for both. The GPU then draws less
-// power, and so keeps a higher clock. Fewer tokens or a single wave gain nothing.
+// power, and so keeps a higher clock. Fewer tokens or a single wave gain nothing. An odd block out
+// gets a partner that has no rows, where that costs less than pairs gain.
 constexpr bool can_pair(const Kernel& kernel) { return kernel.tokens >= 192; }
 
 constexpr bool is_paired(const Launch& launch, int64_t rows, int64_t columns, int64_t tiles,
                          int sm_count) {
+  constexpr int kLeastOddBlocks = 101;
   const Kernel& kernel = *launch.kernel;
   const int64_t blocks = row_blocks(launch, rows);
-  return can_pair(kernel) && launch.k_blocks == 1 && !is_ragged(kernel, columns) &&
-         blocks % 2 == 0 && sm_count % 2 == 0 && blocks * tiles > sm_count;
+  const bool even = blocks % 2 == 0 || (blocks >= kLeastOddBlocks && launch.narrow_blocks == 0);
+  return can_pair(kernel) && launch.k_blocks == 1 && !is_ragged(kernel, columns) && even &&
+         sm_count % 2 == 0 && blocks * tiles > sm_count;
 }
 
 }  // namespace anyfp4::core::hopper_linear

@@ -15,11 +15,11 @@ const void* entry_for(const Kernel& kernel, const Packed& weights, Dtype dtype) 
 Params params_of(const Launch& launch, const GemmStep& step, const LaterRows& later, int sm_count) {
   const Kernel& kernel = *launch.kernel;
   const WgmmaLayout layout(kernel);
-  const int64_t blocks = row_blocks(launch, step.rows());
   const int tokens = step.schedule.slots;
   const int tiles = step.schedule.tile_count;
   const int group = tiles_in_group(kernel, tiles, 1);
   const bool paired = is_paired(launch, step.rows(), step.inputs, tiles, sm_count);
+  const int64_t blocks = round_up(row_blocks(launch, step.rows()), paired ? 2 : 1);
   Params params{.cache_policy = cache_policy_for(tiles),
                 .divisors = {GroupDivisor(group), GroupDivisor((tiles - 1) % group + 1)},
                 .tokens = tokens,
@@ -115,7 +115,7 @@ class HopperLinearLauncher final : public Launcher {
     stream.start(steps);
     const int sm_count = work.backend->device().sm_count;
     // With more tokens, quantizing itself keeps memory busy.
-    const bool pass_prefetches = kernel.quantizes() && work.problem.tokens <= 256;
+    const bool pass_prefetches = kernel.quantizes() && work.problem.tokens <= 128;
     LaterRows later{};
     if (kernel.quantizes()) {
       QuantizeStep quantize = quantize_for(steps.first, kernel.input, work, layout);

@@ -23,13 +23,14 @@ class MainLoop {
 
  public:
   // Without the shuffle, ptxas works out where x lies again at every step.
-  __device__ MainLoop(uint32_t shared, int strip, int first_stage, ScaleCode code, bool paired)
+  __device__ MainLoop(const Params& params, uint32_t shared, int strip, int first_stage)
       : weights_(shared + kLayout.weights + strip * kLayout.stage_tiles * kTileBytes,
-                 shared + kLayout.table, code),
+                 shared + kLayout.table, params.gemm.weights.scale_code),
         ring_(shared + kLayout.barriers, first_stage),
         inputs_(__shfl_sync(~0U, ptx::operand_address(shared + kLayout.inputs), 0)),
-        releasing_lanes_(paired ? 2 : 1),
-        to_block_(paired ? ptx::in_block(shared, threadIdx.x % 2) - shared : 0) {}
+        releasing_lanes_(is_paired<kIndex>(params) ? 2 : 1),
+        to_block_(is_paired<kIndex>(params) ? ptx::in_block(shared, threadIdx.x % 2) - shared : 0) {
+  }
 
   // Adds `steps` steps, at least one, from the ring's next stage on. Each warp releases a stage
   // `arrivals` times.

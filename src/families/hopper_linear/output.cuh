@@ -12,12 +12,14 @@
 
 namespace anyfp4::core::hopper_linear {
 
-// A thread's part of its team's header. It is loaded before the main loop and stored after it.
+// A thread's part of its team's header. It is loaded before the main loop and stored after it. A
+// lean tile has no registers for it, so there it waits in its place in shared memory.
 template <int kIndex>
 class HeaderPart {
   static constexpr int kTokens = kKernels[kIndex].tokens;
   static constexpr bool kFp8 = kKernels[kIndex].is_fp8();
   static constexpr bool kQuantizes = can_quantize(kKernels[kIndex]);
+  static constexpr bool kLean = is_lean(kKernels[kIndex]);
   static constexpr int kScales = ceil_div(kTokens, 128);
 
  public:
@@ -27,26 +29,40 @@ class HeaderPart {
     const Packed& weights = params.gemm.weights;
     const int row = team.first_row + team.thread % kWarpgroupRows;
     const float* values = team.thread < kWarpgroupRows ? weights.row_scales : weights.bias;
-    if (values != nullptr && row < weights.geometry.rows) {
+    const bool present = values != nullptr && row < weights.geometry.rows;
+    if constexpr (kLean) {
+      ptx::copy_async<4>(ptx::shared_address(team.row_scales + team.thread),
+                         present ? values + row : weights.row_scales, true, present);
+    } else if (present) {
       value_ = values[row];
     }
     ptx::follow_previous_kernel();
 #pragma unroll
-    for (int i = 0; i < kScales && kFp8; ++i) x_scales_[i] = load_scale(params, team, i);
+    for (int i = 0; i < kScales && kFp8; ++i) {
+      if constexpr (kLean) {
+        ptx::copy_async<4>(ptx::shared_address(team.slots + team.thread + 128 * i),
+                           scale_of(params, team, i));
+      } else {
+        x_scales_[i] = load_scale(params, team, i);
+      }
+    }
+    if constexpr (kLean) ptx::commit_copies();
   }
 
   // Returns the factors of the tokens' sums. In FP8 they take the place of the slots.
   __device__ auto store(const Params& params, const Team& team) const {
     const ScaleCode code = params.gemm.weights.scale_code;
+    if constexpr (kLean) ptx::wait_for_copies<0>();
+    const float value = kLean ? team.row_scales[team.thread] : value_;
     // The biases follow the scales. At 16 bits, these take in the tokens' one factor.
     team.row_scales[team.thread] =
-        value_ * (!kFp8 && team.thread < kWarpgroupRows ? sums_factor(code) : 1);
+        value * (!kFp8 && team.thread < kWarpgroupRows ? sums_factor(code) : 1);
     if constexpr (kFp8) {
       auto* factors = reinterpret_cast<float*>(team.slots);
 #pragma unroll
       for (int i = 0; i < kScales; ++i) {
         const int token = team.thread + 128 * i;
-        float scale = x_scales_[i];
+        float scale = kLean ? factors[token] : x_scales_[i];
         if (kQuantizes && team.tile.first >= params.later.first) {
           // A row that was late has come through the ring since.
           if (!RowMark(scale).is_there()) scale = load_scale(params, team, i);
@@ -61,9 +77,12 @@ class HeaderPart {
   }
 
  private:
+  __device__ static const float* scale_of(const Params& params, const Team& team, int i) {
+    return params.x_scales + team.tile.first + min(team.thread + 128 * i, team.tile.count - 1);
+  }
+
   __device__ static float load_scale(const Params& params, const Team& team, int i) {
-    const int token = min(team.thread + 128 * i, team.tile.count - 1);
-    const float* scale = params.x_scales + team.tile.first + token;
+    const float* scale = scale_of(params, team, i);
     return kQuantizes ? ptx::load_relaxed(scale) : *scale;
   }
 
@@ -139,8 +158,9 @@ __device__ inline void store_as_boxes(const Params& params, const Team& team, in
     }
     ptx::fence_async_proxy();
     if constexpr (kBoxes * kBoxTokens < kTokens) {
-      // The next box takes the place of the first.
-      if (index == kBoxes - 1 && team.thread == 0) ptx::wait_for_stores<kBoxes - 2>();
+      // The next box takes the place of the oldest.
+      const bool reuses = index >= kBoxes - 1 && first + kBoxTokens < kTokens;
+      if (reuses && team.thread == 0) ptx::wait_for_stores<kBoxes - 2>();
     }
     ptx::sync_warpgroup(warpgroup);
     if (team.thread != 0) continue;

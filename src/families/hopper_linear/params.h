@@ -49,6 +49,7 @@ struct Params {
   Activation activation;
   const float* x_scales;  // in FP8, one for each token
   LaterRows later;
+  uint32_t one = 1;  // that the compiler can't know
 };
 
 constexpr int kMapsBytes = 5 * sizeof(CUtensorMap);

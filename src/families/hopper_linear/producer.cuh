@@ -119,6 +119,7 @@ class Producer {
   // Missing tokens are never copied. They give junk that nothing stores.
   __device__ __forceinline__ void load_ragged(int warp) {
     constexpr int kTokensPerPass = kProducerThreads / 8;
+    constexpr int kUnrolled = is_lean(kKernel) ? 1 : kKernel.tokens / kTokensPerPass;
     const Gemm& gemm = params_.gemm;
     const uint32_t token = 4 * warp + threadIdx.x / 8;
     const uint32_t piece = threadIdx.x % 8;
@@ -133,7 +134,7 @@ class Producer {
         const uint8_t* from =
             static_cast<const uint8_t*>(gemm.x) + (tile.first + token) * stride_bytes + offset;
         const uint32_t to = inputs() + token * kInputRowBytes + (piece ^ token % 8) * 16;
-#pragma unroll
+#pragma unroll(kUnrolled)
         for (int pass = 0; pass < kKernel.tokens / kTokensPerPass; ++pass) {
 #pragma unroll
           for (int i = 0; i < kSteps; ++i) {
