@@ -1,7 +1,17 @@
-// Programmatic dependent launch (SM90 and later; nothing on older GPUs).
+// A launch's place on the GPU, and programmatic dependent launch (SM90 and later; nothing on older
+// GPUs).
 #pragma once
 
+#include <cstdint>
+
 namespace anyfp4::core::ptx {
+
+// It is more where the SMs' numbers have gaps, so it only serves for hints.
+__device__ inline uint32_t about_the_sm_count() {
+  uint32_t count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
 
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cuda/tiles.h"
+#include "plan/schedule.h"
 
 namespace anyfp4::core::portable {
 
@@ -34,7 +35,8 @@ inline constexpr std::array kKernels = {
 constexpr int kWidthStep = 32;
 constexpr int kWideWidthStep = 8;
 
-// The wide kernel has two stages of x, three of weights, and 64 bytes of addresses to a thread.
+// The wide kernel has two stages of x, three of weights, 64 bytes of addresses to a thread, and its
+// tile.
 struct WideLayout {
   static constexpr int kTokens = 192;
   static constexpr int kThreads = 256;
@@ -42,6 +44,8 @@ struct WideLayout {
   static constexpr int kWeightBytes = kThreads / 32 * 2 * kWeightTileBytes;
   static constexpr int kPipelineBytes = 2 * kInputBytes + 3 * kWeightBytes;
   static constexpr int kTableBytes = 64 * kThreads;
+  static constexpr int kTileOffset = kPipelineBytes + kTableBytes;
+  static constexpr int kBytes = kTileOffset + sizeof(TokenTile);
 };
 
 // One step of one warp.
@@ -58,9 +62,7 @@ constexpr int prefill_pipeline_bytes(const Launch& launch) {
 // After the header comes the main loop's pipeline, and later the epilogue's sums.
 constexpr int shared_bytes(Loop loop, const Launch& launch, int tile_tokens) {
   if (loop == Loop::kPrefill) return header_bytes(launch) + prefill_pipeline_bytes(launch);
-  if (loop == Loop::kWidePrefill) {
-    return header_bytes(launch) + WideLayout::kPipelineBytes + WideLayout::kTableBytes;
-  }
+  if (loop == Loop::kWidePrefill) return header_bytes(launch) + WideLayout::kBytes;
   const Kernel& kernel = *launch.kernel;
   const int rings = launch.threads() / 32 * kernel.stages * decode_stage_bytes(kernel, tile_tokens);
   return header_bytes(launch) +

@@ -15,6 +15,7 @@
 #include "cuda/stages/input_pipe.cuh"
 #include "cuda/stages/with_constant.cuh"
 #include "families/portable/kernels.h"
+#include "families/portable/next_wave.cuh"
 
 namespace anyfp4::core::portable {
 
@@ -157,7 +158,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   static_assert(shared_bytes(Loop::kWidePrefill, kLaunch, kKernel.tokens) <= kPortableSharedBytes);
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Block block(params, TiledLayout{}, kLaunch, shared);
+  Block block(params, TiledLayout{}, kLaunch, shared);
   if (block.empty()) return;
   const uint32_t shared_x = ptx::shared_address(block.storage);
   const uint32_t shared_weights = shared_x + 2 * (kInputBytes + block.row_warp * kWeightTileBytes);
@@ -175,6 +176,10 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   block.wait_for_input();
   copies.copy_inputs(0, 0, tokens);
   ptx::commit_copies();
+  prefetch_for_next_wave<kBlock>(params, kLaunch.rows(), block.thread);
+  // If the tile waits for the epilogue in registers, Blackwell's ptxas may spill in every loop.
+  auto& kept_tile = *reinterpret_cast<TokenTile*>(block.storage + WideLayout::kTileOffset);
+  if (block.thread == 0) kept_tile = block.tile;
   ptx::wait_for_copies<0>();
   __syncthreads();
 
@@ -249,6 +254,7 @@ __global__ void __maxnreg__(kKernels[kIndex].registers)
   }
   ptx::wait_for_copies<0>();  // The last turn filled a stage with zeros.
 
+  block.tile = kept_tile;
   finish_block<T, 1, slice_tokens(kLaunch, WideLayout::kPipelineBytes)>(block, sums,
                                                                         sums_factor(code));
 }
